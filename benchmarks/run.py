@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from gradsync._comm import waiting
+from gradsync._guard import waiting
 
 TURN = 0.1  # Seconds that a candidate runs before the other takes over.
 

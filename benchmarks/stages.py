@@ -13,8 +13,9 @@ import torch
 from run import seconds_a_step
 
 import gradsync as gs
-from gradsync._comm import channel, packet
-from gradsync._train import optimizer
+from gradsync._guard import channel
+from gradsync._optim import optimizer
+from gradsync._wire import exchange as packet
 
 ROWS = ["transformer", "deep", "deep-autograd", "wide", "adamw"]
 STAGES = {

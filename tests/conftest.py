@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from tests.jobs import Jobs
 from tests.ranks import Pool
 
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -14,6 +15,13 @@ def ranks():
     pool = Pool()
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def jobs():
+    server = Jobs()
+    yield server
+    server.close()
 
 
 @pytest.fixture(params=["func", "autograd"])

@@ -55,7 +55,8 @@ class Pool:
         self.workers = []
 
     def __call__(self, size, fn, *args):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "tests.ranks"])  # Each rank would take seconds.
         started = len(self.workers)
         for rank in range(started, size):
             ours, theirs = context.Pipe()

@@ -2,7 +2,11 @@
 
 import difflib
 import itertools
+import sys
+import warnings
 from collections.abc import Iterable
+
+_LIBRARIES = ("gradsync", "torch", "contextlib")
 
 
 class GradSyncError(RuntimeError):
@@ -23,6 +27,18 @@ class ReplicaError(GradSyncError):
 
 class RankLostError(GradSyncError):
     """A rank exited, was killed, or did not arrive within the timeout."""
+
+
+class GradSyncWarning(UserWarning):
+    """Something is probably wrong, though a correct program might do it on purpose. It names the fix."""
+
+
+def warn(message: str) -> None:
+    """Issue a `GradSyncWarning` that points to the nearest caller outside gradsync and torch."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GradSyncWarning, stacklevel=level)
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradsync._diff.inner import inner_grad
+from gradsync._autodiff.inner import inner_grad
 from gradsync._errors import UsageError
 from gradsync._tree.leaves import widened
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from gradsync._torch import copy_each
+from gradsync._torch.foreach import copy_each
 from gradsync._tree.leaves import Spec, memory_order
 
 _LARGE_LEAF = 2**15  # From this many elements on, a CPU spends more on a second pass than on a Python call.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradsync import _torch
+from gradsync._torch.func import func_level
 from gradsync._tree.leaves import Spec, memory_order
 
 _FLOAT32_RANGE = 1e30
@@ -78,7 +78,7 @@ class _Run:
 
 def find_blocks(rows: Sequence[Sequence[Tensor | None]], specs: Sequence[Spec | None]) -> list[Block]:
     """Blocks that cover every entry of `rows`. Only an entry that departs from its spec is copied."""
-    wrapped = _torch.func_level() > 0
+    wrapped = func_level() > 0
     runs: list[_Run] = []
     latest: dict[object, _Run] = {}
     for index, (spec, column) in enumerate(zip(specs, zip(*rows, strict=True), strict=False)):

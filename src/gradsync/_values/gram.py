@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradsync import _torch
+from gradsync._torch.foreach import copy_each
+from gradsync._torch.func import func_level
 from gradsync._values.blocks import Block
 
 # Elements in a chunk: few enough for a CPU's cache, and enough to keep an accelerator busy.
@@ -58,12 +59,12 @@ def _in_float64(chunks: Iterable[Sequence[Tensor]]) -> Iterator[Tensor]:
     """Each chunk as a matrix. It overwrites the last, which is still in cache, unless a graph needs it."""
     rows: Sequence[Tensor] = ()
     for chunk in chunks:
-        recorded = _torch.func_level() > 0 or any(row.requires_grad for row in chunk)
+        recorded = func_level() > 0 or any(row.requires_grad for row in chunk)
         if recorded or not rows or rows[0].shape != chunk[0].shape:
             matrix = torch.stack(list(chunk)).to(torch.float64)
             rows = () if recorded else matrix.unbind()
         else:
-            _torch.copy_each(rows, chunk)
+            copy_each(rows, chunk)
         yield matrix
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from gradsync._train.optimizer import OptState, optimizer
+from gradsync._optim.optimizer import OptState, optimizer
 
 
 def adam_step(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradsync._train.clipping import all_finite
+from gradsync._optim.clipping import all_finite
 from gradsync._tree.structure import Tree
 from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import check_number

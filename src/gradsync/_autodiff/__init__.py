@@ -1,0 +1,1 @@
+"""Differentiation on one rank: engines, tags, checkpoints and backward passes."""

@@ -1,0 +1,57 @@
+"""Keeping a backward pass out of the parts of a graph that lie behind shut gates, or get only zeros.
+
+A gate that returns `None` cuts its path for torch's own operators. But autograd still visits what lies behind
+it, and hands zeros to an `autograd.Function` there, and `None` to a hook.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradsync._autodiff.engines import Grads, pull
+from gradsync._autodiff.graph import leaves_among, reachable
+from gradsync._autodiff.scope import active_scopes
+from gradsync._autodiff.tags import Tags, is_shut
+from gradsync._errors import UsageError
+from gradsync._torch.autograd import silenced
+from gradsync._torch.compiler import is_flat_slope
+
+
+def pull_through_gates(
+    roots: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    targets: Sequence[Any],
+    *,
+    retain: bool,
+    create_graph: bool,
+) -> Grads:
+    """`pull`, which does not walk what can be reached only through a shut gate."""
+    states = [scope.state(Tags) for scope in active_scopes()]
+    if not any(tags.closed or any(x is None for x in tags.substitutes.values()) for tags in states):
+        return pull(roots, seeds, targets, retain=retain, create_graph=create_graph)
+    starts = [root.grad_fn for root in roots]
+    everything = reachable(starts)
+    behind = everything - reachable(starts, set(filter(is_shut, everything)))
+    cut = set(map(id, leaves_among(behind))) - set(map(id, roots))
+    wanted = {index: x for index, x in enumerate(targets) if id(x) not in cut}
+    try:
+        with silenced(list(behind)):
+            grads = pull(roots, seeds, list(wanted.values()), retain=retain, create_graph=create_graph)
+    except (TypeError, AttributeError) as error:
+        if behind and "NoneType" in str(error):
+            raise UsageError(
+                "A tensor hook behind a stopped tag was called with None, since its tensor has no gradient. "
+                "Have the hook return at once in that case."
+            ) from error
+        raise
+    return list(map(dict(zip(wanted, grads, strict=True)).get, range(len(targets))))
+
+
+def cut_flat_slopes(roots: Sequence[Tensor]) -> None:
+    """In a graph that is being traced, drop the zeros that a penalty sends back through its forward pass.
+
+    A compiler would multiply them by every layer. A leaf that only they reach then counts as unused.
+    """
+    for node in filter(is_flat_slope, reachable(root.grad_fn for root in roots)):
+        node.register_hook(lambda grads, _: (grads[0], None))

@@ -1,0 +1,32 @@
+"""A derivative taken inside a loss, in whichever way the surroundings allow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsync._autodiff.engines import advising, pull, record
+from gradsync._autodiff.tracing import tracing
+from gradsync._torch.func import without_dead_wrappers
+from gradsync._tree.structure import map_tensors
+
+
+def inner_grad(fn: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Any]:
+    """The gradient at `x` of a function that returns `(scalar, aux)`, and its aux. Both keep their graphs."""
+    if tracing.is_active:
+        held = []
+
+        def scalar(x: Tensor) -> Tensor:
+            value, aux = fn(x.clone())
+            held.append(aux)
+            return value
+
+        return torch.func.grad(scalar)(x), held[0]
+    keep = torch.is_grad_enabled()
+    with advising():
+        # A clone, since a critic may start by changing its input in place.
+        inputs, (value, aux) = record(lambda xs: (xs, fn(xs[0].clone())), [x], "autograd", keep)
+        roots = [value] * value.requires_grad
+        [grad] = pull(roots, [torch.ones_like(value)], inputs, create_graph=keep)
+    return torch.zeros_like(x) if grad is None else grad, map_tensors(without_dead_wrappers, aux)

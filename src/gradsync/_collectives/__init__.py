@@ -1,0 +1,1 @@
+"""Collectives over pytrees and data, and averaging."""

@@ -1,0 +1,99 @@
+"""Making a tree the same on every rank, and checking that it still is."""
+
+import pickle
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from gradsync._errors import UsageError
+from gradsync._guard.channel import Channel
+from gradsync._guard.checksum import fingerprint
+from gradsync._tree.leaves import reject_hidden_tensors
+from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten, path_order
+from gradsync._wire.copies import copy_bytes, copy_tensors
+from gradsync._wire.exchange import Exchange
+
+
+def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) -> Tree:
+    """Rank `src`'s tree: in new tensors, or written into this rank's."""
+    if not isinstance(src, int) or not 0 <= src < channel.size:
+        raise UsageError(f"src is {src!r}, but the ranks of the group are 0 to {channel.size - 1}.")
+    leaves, structure = flatten(tree)
+    positions = _positions(leaves, structure, "gs.broadcast")
+    tensors = [index for index in positions.values() if isinstance(leaves[index], Tensor)]
+    others = {name: index for name, index in positions.items() if not isinstance(leaves[index], Tensor)}
+    # Whatever may raise on the source alone comes before the ranks commit to the copies.
+    data = _pickled({name: leaves[index] for name, index in others.items()}) if channel.rank == src else b""
+    described = {name: _describe(leaves[index]) for name, index in positions.items()}
+    Exchange(f"gs.broadcast(src={src})", described, channel.wire_device()).meet(channel, {})
+
+    with torch.no_grad():
+        for index, value in zip(
+            tensors, copy_tensors(channel, [leaves[i] for i in tensors], src), strict=True
+        ):
+            own = leaves[index]
+            if own.layout != torch.strided:
+                value = value.to(own.device).to_sparse(layout=own.layout)
+                leaves[index] = own.copy_(value) if in_place else value
+            elif not in_place:
+                leaves[index] = torch.empty_like(own).copy_(value)
+            elif channel.rank != src:
+                _unexpanded(own, own).copy_(_unexpanded(value, own))
+    if others:
+        received = copy_bytes(channel, data, src)
+        if channel.rank != src:
+            for name, other in pickle.loads(received).items():
+                leaves[others[name]] = other
+    return structure.unflatten(leaves)
+
+
+def check_tree(tree: Tree, channel: Channel) -> None:
+    leaves, structure = flatten(tree)
+    named = {name: leaves[i] for name, i in _positions(leaves, structure, "gs.check_replicas").items()}
+    described = {name: _describe(leaf) for name, leaf in named.items()}
+    hashes = {name: _fingerprint(leaf) for name, leaf in named.items()} if channel.size > 1 else {}
+    Exchange("gs.check_replicas", described, channel.wire_device()).meet(channel, hashes)
+
+
+def _positions(leaves: Sequence[Any], structure: Structure, call: str) -> dict[str, int]:
+    """Each leaf's position, by the name that messages give it, in an order that all ranks share."""
+    what = f"the tree given to {call}"
+    reject_hidden_tensors(leaves, structure, what)
+    paths = {path: index for index, path in enumerate(distinct_paths(structure, what))}
+    return {repr(path) if path else "the tree": paths[path] for path in sorted(paths, key=path_order)}
+
+
+def _pickled(named: dict[str, Any]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(named))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(
+            f"gs.broadcast cannot pickle a leaf: {error}. Leave it out, and make it on each rank."
+        ) from error
+
+
+def _describe(leaf: Any) -> str:
+    if not isinstance(leaf, Tensor):
+        return "not a tensor"
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)} ({leaf.device.type})"
+
+
+def _fingerprint(leaf: Any) -> str:
+    """Arrays are compared by their bits, and other objects by their text, less any address in it."""
+    if isinstance(leaf, Tensor):
+        return fingerprint(leaf)
+    if hasattr(leaf, "tobytes"):
+        return f"{getattr(leaf, 'shape', '')} {zlib.crc32(leaf.tobytes()):08x}"
+    if isinstance(leaf, set | frozenset):  # Their order differs from process to process.
+        return repr(sorted(map(_fingerprint, leaf)))
+    return repr(leaf) if isinstance(leaf, str) else re.sub(r" at 0x\w+", "", repr(leaf))
+
+
+def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor`, cut to one entry along each dimension that `like` repeats, since those cannot be written."""
+    return tensor[tuple(slice(0, 1 if stride == 0 else None) for stride in like.stride())]

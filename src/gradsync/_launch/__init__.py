@@ -1,0 +1,1 @@
+"""Starting a job: `gs.init` joins one, and `gs.launch` starts its processes."""

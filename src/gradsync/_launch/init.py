@@ -1,0 +1,104 @@
+"""Joining the job, and leaving it."""
+
+import atexit
+import contextlib
+import math
+import os
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from gradsync._errors import UsageError
+from gradsync._guard.channel import Channel
+from gradsync._guard.channels import channels
+from gradsync._guard.lost_ranks import needing_the_store
+from gradsync._guard.rendezvous import meet
+from gradsync._transport.launchers import Place, find_place
+from gradsync._transport.store import open_store
+from gradsync._transport.world import (
+    World,
+    choose_device,
+    default_group,
+    device_of,
+    worlds,
+)
+
+_made_here: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+def init(
+    *, backend: str | None = None, device: torch.device | str | None = None, timeout: float | timedelta = 600
+) -> World:
+    """Join the job that torchrun, srun or mpirun started. Under plain `python`, a world of one.
+
+    A process group that already exists is adopted, with its own timeout. Calling this twice is safe, and a
+    group that it made is destroyed at exit.
+
+    Args:
+        backend: As for `torch.distributed`. By default NCCL for CUDA tensors and gloo for CPU tensors.
+        device: By default this rank's GPU, or the CPU where there is none.
+        timeout: How long to wait for a rank, in seconds or as a `timedelta`.
+
+    Returns:
+        This process's `World`.
+
+    Example:
+        ```python
+        world = gs.init()
+        model = gs.broadcast(torch.nn.Linear(3, 1).to(world.device))
+        ```
+    """
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise UsageError(f"timeout is {timeout!r}. Give a positive number of seconds, or a timedelta.")
+    group, place = default_group(), find_place(os.environ)
+    if group is not None and group in worlds and device is None:
+        return worlds[group]
+    if group is None:
+        local_rank = place.local_rank if place else 0
+        chosen = choose_device(device, backend, local_rank)
+        if place is None or place.size == 1:
+            return World(0, 1, 0, chosen, True)
+        group = _make_group(place, backend, chosen, seconds)
+    else:
+        # Lightning sets LOCAL_RANK, but not RANK.
+        local_rank = place.local_rank if place else int(os.environ.get("LOCAL_RANK", group.rank()))
+        chosen = choose_device(device or device_of(group), dist.get_backend_config(group), local_rank)
+    worlds[group] = World(group.rank(), group.size(), local_rank, chosen, group.rank() == 0)
+    return worlds[group]
+
+
+def _make_group(place: Place, backend: str | None, device: torch.device, seconds: float) -> dist.ProcessGroup:
+    backend = backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    # Meeting first names a rank that is missing, and hides the keys of the run before a restart.
+    with needing_the_store():
+        board = meet(open_store(place, seconds), place.rank, range(place.size), seconds, None)
+    dist.init_process_group(
+        backend,
+        store=board.store,
+        rank=place.rank,
+        world_size=place.size,
+        timeout=timedelta(seconds=seconds),
+        device_id=device if device.type == "cuda" and "nccl" in backend else None,
+    )
+    group = dist.group.WORLD
+    assert group is not None
+    _made_here.add(group)
+    channels[group] = Channel(group, board)
+    return group
+
+
+@atexit.register
+def _leave() -> None:
+    """Tell the peers, without waiting for them, and destroy the group if it is ours."""
+    group = default_group()
+    if group is None:
+        return
+    opened = list(channels.values())
+    with contextlib.ExitStack() as later:
+        if group in _made_here and not any(channel.is_broken for channel in opened):
+            later.callback(dist.destroy_process_group)
+        for channel in opened:
+            later.callback(channel.close)

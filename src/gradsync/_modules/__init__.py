@@ -1,0 +1,1 @@
+"""Modules as pure functions, and putting values back into them."""

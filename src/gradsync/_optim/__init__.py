@@ -1,0 +1,1 @@
+"""Optimizers as pure functions, and gradient clipping."""

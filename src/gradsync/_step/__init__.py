@@ -1,0 +1,1 @@
+"""The transforms. `docs/internals.md` follows one step through these files."""

@@ -1,0 +1,56 @@
+"""The levels and tensor wrappers of `torch.func`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+
+def func_level() -> int:
+    """How many `torch.func` transforms enclose the caller."""
+    return int(_C._functorch.maybe_current_level() or 0)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs, or belonged, to a `torch.func` transform."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def without_dead_wrappers(tensor: Tensor) -> Tensor:
+    """`tensor`, less the wrappers of the `torch.func` transforms that have ended."""
+    while _C._functorch.is_dead_tensor_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether `tensor` requires grad for plain autograd or for any enclosing `torch.func` transform."""
+    while not tensor.requires_grad and is_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def level_of(tensor: Tensor) -> int:
+    """The `func_level` at which `tensor` was made."""
+    return max(0, int(_C._functorch.maybe_get_level(without_dead_wrappers(tensor))))
+
+
+def at_level(tensor: Tensor, level: int) -> Tensor:
+    """`tensor`, less the wrappers of the transforms above `level`."""
+    while level_of(tensor) > level:
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def as_primals(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inside `torch.func.vjp`: make `tensors` inputs of it, without its several Python passes over them."""
+    level, wrap = func_level(), _C._functorch._wrap_for_grad
+    allowed = _C._functorch.get_inplace_requires_grad_allowed()
+    _C._functorch.set_inplace_requires_grad_allowed(True)
+    try:
+        return [wrap(tensor, level).requires_grad_() for tensor in tensors]
+    finally:
+        _C._functorch.set_inplace_requires_grad_allowed(allowed)

@@ -1,1 +1,0 @@
-"""From pure functions to training loops: modules, optimizers and clipping."""

@@ -1,1 +1,0 @@
-"""The public transforms and collectives: plan, differentiate, accumulate, reduce."""

@@ -1,0 +1,73 @@
+"""This process's place in the job, and its device."""
+
+import os
+import weakref
+from typing import NamedTuple, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from gradsync._errors import UsageError
+
+Group: TypeAlias = dist.ProcessGroup | None
+
+
+class World(NamedTuple):
+    """This process's place in the job, as `gs.init()` returns it.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        local_rank: This process's number on its host.
+        device: Where this process keeps its tensors.
+        is_main: Whether this is rank 0, the one that logs and saves.
+    """
+
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    is_main: bool
+
+
+worlds: weakref.WeakKeyDictionary[dist.ProcessGroup, World] = weakref.WeakKeyDictionary()
+
+
+def default_group() -> Group:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def default_device() -> torch.device:
+    """Where to reduce what has no tensor to go by, so that every rank chooses alike."""
+    group = default_group()
+    return worlds[group].device if group is not None and group in worlds else torch.device("cpu")
+
+
+def device_of(group: dist.ProcessGroup) -> torch.device | None:
+    """The device that whoever made `group` has chosen for this rank, as far as that shows."""
+    if group.bound_device_id is not None:
+        return group.bound_device_id
+    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.device("cuda", index) if index else None
+
+
+def choose_device(wanted: torch.device | str | None, backend: str | None, local_rank: int) -> torch.device:
+    on_nccl = backend is None or "nccl" in backend
+    if wanted is None:
+        wanted = "cuda" if torch.cuda.is_available() and on_nccl else "cpu"
+    device = torch.device(wanted)
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if device.index is None:
+        # srun and mpirun may show each rank its own GPU alone. Ranks can share one over gloo.
+        is_private = count == 1 and ("SLURM_STEP_GPUS" in os.environ or "LOCAL_WORLD_SIZE" not in os.environ)
+        wraps = count and (is_private or not on_nccl)
+        device = torch.device("cuda", local_rank % count if wraps else local_rank)
+    if device.index >= count:
+        raise UsageError(
+            f"Local rank {local_rank} needs {device}, but this host shows {count} GPUs. Start one rank for "
+            'each GPU, use `gs.init(device="cpu")`, or share with `gs.init(backend="gloo", device="cuda")`.'
+        )
+    torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,1 @@
+"""gradsync in place of DDP inside other frameworks. `import gradsync` loads none of them."""

@@ -1,0 +1,97 @@
+"""`gs.shard` and `gs.lockstep`."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import gradsync as gs
+from tests.guard.common import descend, loss, make_batch, make_params, row_losses
+from tests.reference import assert_exact, assert_same_bits, plain_grad, refused
+
+
+@pytest.mark.parametrize("rows", [0, 2, 6, 7])
+def test_shard_cuts_as_tensor_split_does(ranks, rows):
+    batch = {"x": torch.randn(rows, 2), "ids": np.arange(rows), "scale": torch.tensor(2.0), "task": "boxes"}
+    batch |= {"names": [f"row {index}" for index in range(rows)]} if rows else {}
+    parts = zip(ranks(3, lambda world: gs.shard(batch)), torch.arange(rows).tensor_split(3), strict=True)
+    for part, mine in parts:
+        assert torch.equal(part["x"], batch["x"][mine])
+        assert part["ids"].tolist() == mine.tolist()
+        assert part.get("names", []) == [f"row {index}" for index in mine.tolist()]
+        assert (part["scale"], part["task"]) == (2, "boxes")
+
+
+def test_shard_refuses_leaves_of_different_lengths():
+    with refused("'x' has 3", "'y' has 4", "world.rank"):
+        gs.shard({"x": torch.ones(3), "y": torch.ones(4)})
+
+
+def test_shard_and_lockstep_count_within_a_group(ranks):
+    def job(world):
+        group = dist.new_group([1, 2])
+        if world.rank:
+            return gs.shard(torch.arange(3), group=group).tolist(), list(
+                gs.lockstep(range(world.rank), group=group)
+            )
+        with refused("group", "this rank belongs to"):
+            gs.shard(torch.arange(3), group=group)
+
+    assert ranks(3, job) == [None, ([0, 1], [0]), ([2], [0])]
+
+
+@pytest.mark.parametrize("lengths", [(4, 3, 5), (2, 2, 2), (3, 0, 1), (0, 0, 0)])
+def test_lockstep_ends_with_the_first_rank_or_with_fill_the_last(ranks, lengths):
+    def job(world):
+        items = range(lengths[world.rank])
+        return list(gs.lockstep(items)), list(gs.lockstep(items, fill=None))
+
+    for (short, long), length in zip(ranks(3, job), lengths, strict=True):
+        assert short == list(range(min(lengths)))
+        assert long == [*range(length), *[None] * (max(lengths) - length)]
+
+
+def test_lockstep_is_lazy_and_does_not_restart_an_iterator(ranks):
+    class Restarting:
+        def __init__(self, length):
+            self.length, self.asked = length, 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.asked += 1
+            if self.asked % (self.length + 1) == 0:
+                raise StopIteration
+            return self.asked
+
+    def job(world):
+        source = Restarting(1 + 3 * world.rank)
+        return [(item, source.asked) for item in gs.lockstep(source, fill=0)]
+
+    assert ranks(2, job) == [[(1, 1), (0, 2), (0, 2), (0, 2)], [(1, 1), (2, 2), (3, 3), (4, 4)]]
+
+
+@pytest.mark.parametrize(
+    "fill", [torch.empty(0, 3).double(), gs.Microbatches([])], ids=["no rows", "abstain"]
+)
+def test_data_runs_out(ranks, fill):
+    loaders = [
+        [make_batch(10 * rank + n, 2 + rank + n) for n in range(count)]
+        for rank, count in enumerate([4, 3, 0])
+    ]
+
+    def job(world):
+        step = gs.grad(lambda params, batch: gs.Mean(row_losses(params, batch).sum(), len(batch)))
+        history = [make_params()]
+        for batch in gs.lockstep(loaders[world.rank], fill=fill):
+            history.append(descend(history[-1], step(history[-1], batch)))
+        return history
+
+    expected = [make_params()]
+    for number in range(4):
+        rows = torch.cat([loader[number] for loader in loaders if number < len(loader)])
+        expected.append(descend(expected[-1], plain_grad(lambda p, rows=rows: loss(p, rows), expected[-1])))
+    results = ranks(3, job)
+    assert_same_bits(results)
+    assert_exact(results[0], expected)

@@ -1,0 +1,118 @@
+"""The GPU path: on meta tensors, where any host read or stray CPU tensor raises, and on CUDA."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import gradsync as gs
+from gradsync._step import reduce
+from tests.reference import assert_exact, assert_same_bits, counting, randn
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def busy_step(device, engine, transform=gs.value_and_grad, rank=0, **options):
+    """A step with every feature that could be tempted to read a tensor."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh()).double().to(device)
+    params, state, apply = gs.functional_with_state(model)
+    x, scale = randn(8, 3, seed=rank).to(device), gs.LossScale().update(torch.tensor(True).to(device))
+    weights, mask = {"counted": torch.tensor(0.5).to(device), "metric": 0}, (torch.arange(4) > 1).to(device)
+
+    def fn(p, state, x):
+        y, state = apply(p, state, x)
+        y, keep = gs.tag(y, "y") * y, x[:, 0] > 0
+        penalty, state = gs.penalties.r1(lambda x: apply(p, state, x), x, has_aux=True)
+        losses = {"plain": y.mean() + penalty, "counted": gs.Mean.of(y.sin().mean(), keep.sum()), "metric": 3}
+        return {**losses, "stopped": y.cos().mean(), "sized": gs.Mean(y.sum(), len(x)), "absent": None}, state
+
+    masks = {"sized": {**gs.mask(params, without="0.*"), "1.bias": mask}}
+    options |= {"weights": weights, "masks": masks, "stop": {"stopped": "y"}, "loss_scale": scale}
+    step = transform(fn, has_state=True, engine=engine, **options)
+    return lambda: step(params, state, gs.Microbatches.split(x, 2))
+
+
+@pytest.fixture
+def fake_world():
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("fake_world")
+@pytest.mark.parametrize("transform", [gs.value_and_grad, gs.value_and_jacobian])
+@pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16])
+def test_a_step_on_meta_reads_nothing_on_the_host(engine, transform, wire_dtype):
+    step = busy_step("meta", engine, transform, wire_dtype=wire_dtype)
+    with counting() as ops:
+        (values, state), _ = step()
+    assert (ops["allreduce_"], ops["_local_scalar_dense"]) == (2 if wire_dtype else 1, 0)
+    assert all(x.is_meta for x in (*values.values(), *state.values()))
+
+
+@pytest.mark.usefixtures("fake_world")
+def test_a_training_loop_and_the_collectives_on_meta(engine):
+    model = gs.broadcast(nn.Linear(3, 3, device="meta"))
+    (params, apply), x = gs.functional(model), torch.ones(4, 3, device="meta")
+    opt = gs.optimizer(torch.optim.AdamW)
+    state = opt.init(params)
+    for _ in range(2):
+        value, grads = gs.value_and_grad(lambda p: gs.all_mean(apply(p, x)).sum(), engine=engine)(params)
+        params, state = opt.step(params, gs.clip_by_global_norm(grads, 1.0), state)
+    model(x).sum().backward()
+    gs.sync_grads(model)
+    assert gs.all_mean({"a": gs.Mean(grads, x.sum()), "b": value, "c": x.long(), "d": 1})["d"].is_meta
+
+
+def test_the_arithmetic_that_stays_on_the_device_equals_the_hosts(ranks):
+    def work(world):
+        step = busy_step("cpu", "func", rank=world.rank)
+        on_host = step()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(reduce, "is_free_to_read", lambda tensor: False)
+            return on_host, step()
+
+    assert_exact(*ranks(2, work)[0])
+
+
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_cuda_equals_the_cpu_and_a_steady_step_never_waits(engine, compiled):
+    step = busy_step("cuda", engine, compile=compiled)
+    step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(result, busy_step("cpu", engine)(), check_device=False)
+
+
+@needs_gpu
+def test_two_cuda_ranks_equal_two_cpu_ranks(ranks):
+    """Over NCCL with two GPUs, and over gloo with one."""
+
+    def work():
+        world = gs.init()
+        step = busy_step(world.device, "func", rank=world.rank)
+        (values, state), grads = [step() for _ in range(3)][-1]
+        gs.check_replicas(grads)
+        return [{name: x.cpu() for name, x in tree.items()} for tree in (values, state, grads)]
+
+    results = gs.launch(work, nprocs=2)
+    (values, state), grads = ranks(2, lambda world: busy_step("cpu", "func", rank=world.rank)())[0]
+    assert_same_bits(results)
+    torch.testing.assert_close(results[0], [values, state, grads])
+
+
+@needs_gpu
+def test_cuda_checkpoints_replay_dropout(engine):
+    def grad(checkpoint):
+        torch.manual_seed(0)
+        step = gs.grad(lambda w: checkpoint(lambda w: nn.functional.dropout(w) * w, w).sum(), engine=engine)
+        return step(torch.ones(64, device="cuda"))
+
+    assert torch.equal(grad(gs.checkpoint), grad(lambda fn, w: fn(w)))

@@ -1,0 +1,66 @@
+"""Each private torch name in `gradsync._torch.autograd` still means what it meant."""
+
+import pytest
+import torch
+import torch.utils._pytree
+import torch.utils.checkpoint
+
+from gradsync._torch.autograd import (
+    is_function,
+    is_reentrant_checkpoint,
+    next_node_number,
+    node_number,
+    number_of,
+    running_node,
+    silenced,
+    torch_checkpoints,
+    write_count,
+    write_counts,
+)
+
+
+def test_write_count():
+    x = torch.ones(1)
+    assert [write_count(x), write_count(x.add_(1))] == [0, 1]
+    with torch.inference_mode():
+        assert write_counts([x, torch.ones(1)]) == [1, 0]
+
+
+def test_node_numbers_and_silencing():
+    seen = []
+
+    class Spy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: seen.append(running_node()[1]) or grad)
+
+    x, number = torch.ones((), requires_grad=True), next_node_number()
+    y = Spy.apply(x)
+    assert (node_number(x), node_number(y)) == (-1, number)
+    assert (is_function(y.grad_fn), is_function((x * 2).grad_fn)) == (True, False)
+    with silenced([y.grad_fn]):
+        assert torch.autograd.grad(y, x, retain_graph=True, allow_unused=True) == (None,)
+    assert torch.autograd.grad(y, x) == (1,)
+    assert (seen, running_node()) == ([number], None)
+
+
+def test_refusing_and_allowing_checkpoints():
+    def run():
+        return torch.utils.checkpoint.checkpoint(
+            torch.sin, torch.zeros((), requires_grad=True), use_reentrant=False
+        )
+
+    with torch_checkpoints("not here"):
+        with torch_checkpoints(None):
+            assert run() == 0
+        with pytest.raises(RuntimeError, match="not here"):
+            run()
+    assert run() == 0
+
+
+def test_node_numbers_and_the_reentrant_checkpoint():
+    x, first = torch.zeros((), requires_grad=True), next_node_number()
+    y = torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True)
+    node = y.grad_fn
+    assert first <= number_of(node) < next_node_number() < number_of(node.next_functions[0][0])
+    assert is_reentrant_checkpoint(node)
+    assert not is_reentrant_checkpoint(x.sin().grad_fn)
