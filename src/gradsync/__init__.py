@@ -13,6 +13,7 @@ from gradsync._errors import (
     ReplicaError,
     UsageError,
 )
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._launch.init import init
 from gradsync._launch.launch import launch
 from gradsync._modules.assign import assign_grads, assign_params
@@ -25,7 +26,6 @@ from gradsync._step.step import Step
 from gradsync._step.verify import verify
 from gradsync._transport.world import World
 from gradsync._tree.masks import mask
-from gradsync._values.jacobian import Jacobian
 from gradsync._values.loss_scale import LossScale
 from gradsync._values.mean import Mean
 from gradsync._values.microbatches import Microbatches

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError, listing
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.leaves import is_inexact, widened
 from gradsync._tree.structure import Tree, flatten, path_order
-from gradsync._values.jacobian import Jacobian
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

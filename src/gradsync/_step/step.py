@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._step.call import Call
 from gradsync._step.explain import Explanation, explain
 from gradsync._step.local import TOTAL, Result
@@ -11,7 +12,6 @@ from gradsync._step.options import LossOptions, Options
 from gradsync._step.runner import Runner
 from gradsync._step.tally import Tally
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 
 
 class Step:

@@ -9,36 +9,51 @@ import torch
 from torch import Tensor, nn
 
 from gradsync._errors import UsageError
+from gradsync._tree.distributed import Placement, placement_of
 from gradsync._tree.objects import holds_tensors
 from gradsync._tree.structure import Structure
 
 
 class Spec(NamedTuple):
-    """All that matters about a tensor except its values. The strides are dense."""
+    """All that matters about a tensor except its values. The shape is global, and the strides are dense."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    placement: Placement | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> "Spec":
         """The spec of a gradient for `tensor`: its own strides, unless they overlap or leave gaps."""
-        if tensor.layout != torch.strided:
+        placement = placement_of(tensor)
+        if tensor.layout != torch.strided or placement:
             dense = torch.empty(tensor.shape, device="meta")
         else:
             dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-        return Spec(tuple(tensor.shape), dense.stride(), tensor.dtype, tensor.device)
+        return Spec(tuple(tensor.shape), dense.stride(), tensor.dtype, tensor.device, placement)
 
-    def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+    @property
+    def local(self) -> "Spec":
+        """The spec of this rank's part, as a plain tensor."""
+        if self.placement is None or not self.placement.is_sharded:
+            return self._replace(placement=None)
+        rows = len(self.placement.local_rows(self.shape[0]))
+        return self._replace(shape=(rows, *self.shape[1:]), placement=None)
+
+    def wrap(self, local: Tensor) -> Tensor:
+        """The leaf of this spec of which `local` is this rank's part."""
+        return local if self.placement is None else self.placement.wrap(local, self.shape)
 
     def zeros(self) -> Tensor:
-        return self.empty().zero_()
+        shape, strides, dtype, device, _ = self.local
+        return self.wrap(torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_())
 
     def __str__(self) -> str:
         """`float32[3, 2]`, with the order of the dimensions in memory where it is not the usual one."""
         text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        if self.placement is not None:
+            return f"{text} in {self.placement.shards} shards on a mesh of {list(self.placement.mesh.shape)}"
         order = [dim for dim in memory_order(self.strides) if self.shape[dim] > 1]
         return text if order == sorted(order) or 0 in self.shape else f"{text} stored in the order {order}"
 

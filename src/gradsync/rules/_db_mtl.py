@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import check_number
 from gradsync.rules._from_gram import solve
 from gradsync.rules._losses import State, check_state, read_values, sorted_names

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._shared import Shared
 
 Weigh: TypeAlias = Callable[[Tensor], Tensor | Sequence[float]]

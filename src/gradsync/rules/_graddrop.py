@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.leaves import widened
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import seeded
 from gradsync.rules._shared import Shared
 

@@ -5,8 +5,8 @@ import math
 import statistics
 from collections.abc import Iterable
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._adam import adam_step
 from gradsync.rules._checks import check_number
 from gradsync.rules._from_gram import floats

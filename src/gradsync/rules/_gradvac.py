@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import check_number, seeded
 from gradsync.rules._from_gram import floats, norms_and_cosines, solve
 from gradsync.rules._losses import State, check_state, sorted_names

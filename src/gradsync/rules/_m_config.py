@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._optim.clipping import all_finite
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import check_number
 from gradsync.rules._config import config_weights
 from gradsync.rules._from_gram import solve

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._from_gram import from_gram, norms_and_cosines
 from gradsync.rules._solvers import shortest_mixture
 

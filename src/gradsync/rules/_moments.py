@@ -7,8 +7,8 @@ from typing import TypeAlias
 from torch import Tensor
 
 from gradsync._errors import UsageError
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.leaves import Spec, widened
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._from_gram import floats
 from gradsync.rules._shared import Shared
 

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import check_number
 from gradsync.rules._fairgrad import fair_weights
 from gradsync.rules._from_gram import from_gram

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
+from gradsync._jacobian.jacobian import Jacobian, Row
 from gradsync._tree.masks import MaskLeaf, masked, spread
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian, Row
 
 
 class Shared:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync._values.jacobian import Jacobian
 from gradsync.rules._checks import check_number
 from gradsync.rules._dualproj import project
 from gradsync.rules._from_gram import from_gram

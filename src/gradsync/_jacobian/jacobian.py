@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError, did_you_mean, listing
+from gradsync._jacobian.blocks import find_blocks
+from gradsync._jacobian.gram import gram_of
 from gradsync._tree.leaves import Spec, common_device, is_inexact, reject_hidden_tensors
 from gradsync._tree.structure import NAMESPACE, Structure, Tree, flatten, path_order, prefixes
-from gradsync._values.blocks import find_blocks
-from gradsync._values.gram import gram_of
 from gradsync._values.table import Table
 
 Row: TypeAlias = Sequence[Tensor | None]

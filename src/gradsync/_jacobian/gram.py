@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gradsync._jacobian.blocks import Block
 from gradsync._torch.foreach import copy_each
 from gradsync._torch.func import func_level
-from gradsync._values.blocks import Block
 
 # Elements in a chunk: few enough for a CPU's cache, and enough to keep an accelerator busy.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**23

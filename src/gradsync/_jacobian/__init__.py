@@ -1,0 +1,1 @@
+"""One gradient for each loss, and the products between them."""

@@ -1,0 +1,77 @@
+"""Leaves that are `DTensor`s. Other files work on their local shards, since `DTensor`'s dispatch is slow.
+
+A distributed leaf is cut along dimension 0 over the last dimension of its mesh, as `torch.chunk` cuts, or is
+whole on every rank. It is replicated over any other dimension of the mesh.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsync._errors import UsageError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class Placement(NamedTuple):
+    """How a distributed leaf lies on its mesh."""
+
+    mesh: "DeviceMesh"
+    is_sharded: bool
+
+    @property
+    def shards(self) -> int:
+        """The number of ranks that share the rows."""
+        return self.mesh.size(self.mesh.ndim - 1) if self.is_sharded else 1
+
+    def local_rows(self, rows: int) -> range:
+        """This rank's rows of a leaf that has `rows`. The last ranks may have none."""
+        most = math.ceil(rows / self.shards)
+        start = most * self.mesh.get_local_rank(self.mesh.ndim - 1) if self.is_sharded else 0
+        return range(rows)[start : start + most]
+
+    def wrap(self, local: Tensor, shape: Sequence[int]) -> Tensor:
+        """The `DTensor` of this global `shape` that holds `local` on this rank. Nothing is sent."""
+        from torch.distributed.tensor import DTensor, Replicate, Shard  # The import takes a second.
+
+        placements = [Replicate()] * (self.mesh.ndim - 1) + [Shard(0) if self.is_sharded else Replicate()]
+        whole = torch.empty(shape, device="meta")
+        return DTensor.from_local(local, self.mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def is_distributed(leaf: Any) -> bool:
+    """Whether `leaf` is a `DTensor`."""
+    return type(leaf) is not Tensor and isinstance(leaf, Tensor) and hasattr(leaf, "device_mesh")
+
+
+def placement_of(leaf: Any, name: str = "A leaf") -> Placement | None:
+    """`None` for anything but a `DTensor`. It raises for one that `gs.distribute` could not have made."""
+    if not is_distributed(leaf):
+        return None
+    *outer, last = leaf.placements
+    is_sharded = last.is_shard(0) and type(last).__name__ == "Shard"
+    if len(outer) > 1 or not all(p.is_replicate() for p in outer) or not (is_sharded or last.is_replicate()):
+        raise UsageError(
+            f"{name} is a DTensor placed as {leaf.placements}, but gradsync shards only dimension 0, over "
+            "the last dimension of a 1-D or 2-D mesh. Pass its `.full_tensor()` to `gs.distribute`."
+        )
+    return Placement(leaf.device_mesh, is_sharded)
+
+
+def local_of(leaf: Tensor) -> Tensor:
+    """This rank's part of a distributed leaf, in the same memory and with no graph. Other leaves pass."""
+    if not is_distributed(leaf):
+        return leaf
+    with torch.no_grad():
+        local: Tensor = leaf.to_local()  # type: ignore[attr-defined]
+    return local.detach()
+
+
+def like(local: Tensor, leaf: Tensor) -> Tensor:
+    """The inverse of `local_of`: `local`, placed as `leaf` is."""
+    placement = placement_of(leaf)
+    return local if placement is None else placement.wrap(local, leaf.shape)
