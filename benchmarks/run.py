@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from gradsync._guard import waiting
+from gradsync._transport import transport
 
 TURN = 0.1  # Seconds that a candidate runs before the other takes over.
 
@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--no-polling", action="store_true", help="block on gloo, as the baselines do")
     args = parser.parse_args()
     if args.no_polling:
-        waiting._SECONDS_TO_POLL = 0
+        transport._SECONDS_TO_POLL = 0
     if unknown := set(args.rows) - {*contests.ROWS, "memory"}:
         parser.error(f"no such row: {', '.join(unknown)}")
     world = gs.init(device=args.device)

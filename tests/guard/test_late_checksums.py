@@ -8,7 +8,7 @@ import torch
 
 import gradsync as gs
 from gradsync._guard import checksum as stamp
-from gradsync._guard.channel import Channel
+from gradsync._transport.transport import Transport
 from tests.guard.common import assert_all_raise, caught, loss, make_batch, make_params
 from tests.reference import assert_exact, plain_grad
 
@@ -107,7 +107,7 @@ def test_a_call_on_the_host_does_not_wait_in_line_behind_a_late_stamp(ranks):
 
 def test_a_rank_that_queues_its_collectives_says_where_it_is_without_being_kept_waiting(ranks):
     def job(world):
-        with mock.patch.object(Channel, "_is_queued", return_value=True):
+        with mock.patch.object(Transport, "is_queued", return_value=True):
             for _ in range(3):
                 step()
             return caught(step, {"spare": torch.ones(2)} if world.rank else None)

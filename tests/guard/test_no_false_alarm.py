@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from gradsync._guard import waiting
 from gradsync._guard.rank_store import RankStore
+from gradsync._transport import transport
 from tests.guard.common import descend, loss, make_batch, make_params, row_losses
 from tests.reference import assert_exact, assert_same_bits, counting, plain_grad
 
@@ -74,7 +74,7 @@ def test_a_prompt_steady_step_is_one_all_reduce_and_leaves_the_store_alone(ranks
             name: mock.patch.object(RankStore, name, autospec=True, side_effect=getattr(RankStore, name))
             for name in ("read", "post")
         }
-        patient = mock.patch.object(waiting, "_SECONDS_TO_POLL", 60)
+        patient = mock.patch.object(transport, "_SECONDS_TO_POLL", 60)
         with patient, counting() as counts, spies["read"] as read, spies["post"] as post:
             run()
         return counts["allreduce_"], post.call_count, read.call_count

@@ -2,30 +2,48 @@
 
 import collections
 import contextlib
-import ctypes
+import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import DebugLevel, get_debug_level  # type: ignore[attr-defined]
 
 from gradsync._errors import GradSyncError, RankLostError
 from gradsync._guard.checksum import ReplicatedValues, StepChecksum
-from gradsync._guard.handshake import Handshake, Notes
+from gradsync._guard.handshake import PATIENCE, Handshake, Notes
 from gradsync._guard.lost_ranks import find_lost_ranks, is_called, needing_the_store
 from gradsync._guard.manifest import Manifest, digest, explain
 from gradsync._guard.prediction import History
 from gradsync._guard.rank_store import RankStore
 from gradsync._guard.rendezvous import meet
-from gradsync._guard.waiting import ends_promptly, outcome_of
 from gradsync._torch.distributed import group_timeout
+from gradsync._transport.transport import Transfer, Transport
 
 _CPU = torch.device("cpu")
 _SECONDS_TO_REPORT = 10
+_SECONDS_TO_ABANDON = 3
+
+
+class Pending:
+    """A collective that is in flight. Several may be, and they may be waited for in any order."""
+
+    def __init__(self, transfer: Transfer, wait: Callable[[Transfer], None]) -> None:
+        self._state: Transfer | Tensor = transfer
+        self._wait = wait
+
+    def is_done(self) -> bool:
+        """Whether `wait` would return at once. This never blocks."""
+        return isinstance(self._state, Tensor) or self._state.is_done()
+
+    def wait(self) -> Tensor:
+        """The result, or a `RankLostError`. From here on this object holds no other tensor."""
+        if isinstance(self._state, Transfer):
+            self._wait(self._state)
+            self._state = self._state.result()
+        return self._state
 
 
 class Channel:
@@ -37,13 +55,9 @@ class Channel:
     def __init__(
         self, group: dist.ProcessGroup | None, board: RankStore | None = None, job: "Channel | None" = None
     ) -> None:
-        self._group = (lambda: None) if group is None else weakref.ref(group)
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self._backends = "" if group is None else dist.get_backend_config(group)
-        # torch's fake group runs a program for its shapes alone; no peer will ever answer.
-        self._has_peers = self.size > 1 and "fake" not in self._backends
-        # torch's debugging wrapper meets the peers before it even starts a collective.
-        self._starts_late = group is not None and get_debug_level() == DebugLevel.DETAIL
+        self._transport = Transport(group)
+        self.rank, self.size = self._transport.rank, self._transport.size
+        self._has_peers = self._transport.has_peers
         self._agreement = None if board is None else Handshake(board)
         self._job = job
         self._history = History()
@@ -60,9 +74,7 @@ class Channel:
 
     def wire_device(self, device: torch.device = _CPU) -> torch.device:
         """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
-        if self._has_peers and device.type == "cpu" and "cpu:" not in self._backends:
-            return torch.device(self._backends.split(":")[0], torch.accelerator.current_device_index())
-        return device
+        return self._transport.wire_device(device)
 
     def expects(self, manifest: Manifest) -> bool:
         """Whether this is the exchange that the group is predicted to make next."""
@@ -100,14 +112,42 @@ class Channel:
             self._history.record(manifest)
         return stamp
 
+    def start_all_reduce(self, flat: Tensor) -> Pending:
+        """Start to sum `flat` over the ranks, in place."""
+        return self._start(self._transport.all_reduce, flat)
+
+    def start_reduce_scatter(self, flat: Tensor) -> Pending:
+        """Start to sum `flat`, of `size * n` elements. The result is a new tensor with this rank's `n`."""
+        return self._start(self._transport.reduce_scatter, flat)
+
+    def start_all_gather(self, flat: Tensor) -> Pending:
+        """Start to gather `flat`, of `n` elements of any dtype. The result has the shape `[size, n]`."""
+        return self._start(self._transport.all_gather, flat)
+
     def all_reduce(self, buffers: Sequence[Tensor]) -> None:
         """Sum each of `buffers` over the ranks, in place."""
         for buffer in buffers:
-            self._wait(dist.all_reduce, buffer)
+            self.start_all_reduce(buffer).wait()
 
     def broadcast(self, buffer: Tensor, src: int) -> None:
         """Overwrite `buffer` with that of the group's rank `src`."""
-        self._wait(dist.broadcast, buffer, group_src=src)
+        self._start(lambda flat: self._transport.broadcast(flat, src), buffer).wait()
+
+    def abandon(self, checksum: StepChecksum, manifest: Manifest, started: int) -> None:
+        """Give up an exchange after `started` of its collectives, while handling the error that ended it.
+
+        Zeros take the place of the others, so the peers finish, find the checksum spoiled, and raise.
+        """
+        if not self._has_peers or self.is_broken:
+            return
+        self._transport.never_free()
+        if started == len(manifest.collectives):  # The peers will finish this step, and notice at the next.
+            self.failures += 1
+            return
+        with contextlib.suppress(RankLostError), self._guarded() as agreement:
+            agreement.announce(checksum.call)
+            self._start_zeros(manifest, started)
+            agreement.board.confer(checksum.call, {"raised": repr(sys.exc_info()[1])}, _SECONDS_TO_ABANDON)
 
     def finish(self, stamp: StepChecksum, manifest: Manifest, summed: Tensor) -> None:
         """Check the summed stamp: now on a CPU, and on a GPU in a later call, once it has arrived."""
@@ -137,7 +177,8 @@ class Channel:
         followers, known = [rank for rank, theirs in offers.items() if theirs is None], {}
         if followers and predicted is not None:
             # They are already in the predicted all-reduce. Zeros release them, and spoil their stamp.
-            self.all_reduce([torch.zeros(n, dtype=d, device=predicted.device) for n, d in predicted.buffers])
+            for pending in self._start_zeros(predicted):
+                pending.wait()
             self._history.record(predicted)
             known = dict.fromkeys(followers, predicted.account)
         raise self._disagreement(stamp.call, manifest.account | stamp.report() | hashes, known)
@@ -156,38 +197,41 @@ class Channel:
             reports = known | agreement.board.confer(call, report, _SECONDS_TO_REPORT)
         return explain(dict(sorted(reports.items())))
 
-    def _is_queued(self, buffer: Tensor) -> bool:
-        """Whether a device queues the collectives on `buffer`, while the host goes on."""
-        return not (buffer.is_cpu or f"{buffer.device.type}:gloo" in self._backends)
+    def _start_zeros(self, manifest: Manifest, started: int = 0) -> list[Pending]:
+        return [
+            self._start(
+                getattr(self._transport, operation), torch.zeros(size, dtype=dtype, device=manifest.device)
+            )
+            for operation, size, dtype in manifest.collectives[started:]
+        ]
 
-    def _wait(self, collective: Callable[..., Any], buffer: Tensor, **options: int) -> None:
-        group = self._group()
-        if group is None or self.size == 1:
-            return
-        if not self._has_peers:
-            collective(buffer, group=group, **options)
-            return
-        if self._is_queued(buffer):
+    def _start(self, start: Callable[[Tensor], Transfer], flat: Tensor) -> Pending:
+        if self._has_peers and (self._fatal is not None or self._transport.hides_waiting(flat)):
             with self._guarded() as agreement:
                 agreement.announce(self._calls)
-            collective(buffer, group=group, **options)
-            return
-        with self._guarded() as agreement:
-            if self._starts_late:
+        return Pending(start(flat), self._wait)
+
+    def _wait(self, transfer: Transfer) -> None:
+        start = time.monotonic()
+        try:
+            with contextlib.suppress(RuntimeError):  # The slow path meets the same failure, and explains it.
+                if transfer.ends_promptly():
+                    return
+            with self._guarded() as agreement:
                 agreement.announce(self._calls)
-            start = time.monotonic()
-            work = collective(buffer, group=group, async_op=True, **options)
-            try:
-                if not ends_promptly(work):
-                    agreement.announce(self._calls)
-                while (outcome := outcome_of(work)) is None and not is_called(agreement.board):
+                failure = None
+                while not is_called(agreement.board):
+                    try:
+                        if transfer.ends_within(PATIENCE):
+                            return
+                    except RuntimeError as error:
+                        failure = error
+                        break
                     self._check_late_stamps()
-            finally:
-                if not work.is_completed():
-                    # gloo cannot cancel it, and freeing the group would wait for it: the exit would hang.
-                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-            if outcome is not True:
-                raise find_lost_ranks(agreement.board, self._calls, time.monotonic() - start) from outcome
+                raise find_lost_ranks(agreement.board, self._calls, time.monotonic() - start) from failure
+        except BaseException:
+            self._transport.never_free()
+            raise
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[Handshake]:
@@ -203,7 +247,7 @@ class Channel:
             raise
 
     def _meet(self) -> RankStore:
-        group = self._group()
+        group = self._transport.group()
         assert group is not None
         members, seconds = dist.get_process_group_ranks(group), group_timeout(group).total_seconds()
         job = self._job._agreement.board if self._job and self._job._agreement else None

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 
 from gradsync._errors import GradSyncError, MismatchError, ReplicaError, listing, name_ranks
+
+_CPU = torch.device("cpu")
 
 
 def digest(value: Any) -> str:
@@ -25,19 +28,29 @@ class Manifest:
     """The public function, as messages name it."""
     leaves: Mapping[str, str]
     """A description of each leaf, by the name that messages give it."""
-    buffers: tuple[tuple[int, torch.dtype], ...]
-    device: torch.device
+    buffers: tuple[tuple[int, torch.dtype], ...] = ()
+    device: torch.device = _CPU
     notes: Mapping[str, str] = field(default_factory=dict)
     """What a rank that is unsure may copy from its peers: the kind of each loss."""
+    collectives: tuple[tuple[str, int, torch.dtype], ...] = ()
+    """The operation, input length and dtype of each collective, in order. The operations are "all_reduce",
+    "reduce_scatter" and "all_gather"."""
+
+    def __post_init__(self) -> None:
+        if self.buffers:
+            object.__setattr__(self, "collectives", tuple(("all_reduce", *kind) for kind in self.buffers))
 
     @functools.cached_property
     def account(self) -> dict[str, Any]:
-        wire = f"{', '.join(f'{size} of {dtype}' for size, dtype in self.buffers)} on {self.device.type}"
+        runs = [(kind, len(list(repeats))) for kind, repeats in itertools.groupby(self.collectives)]
+        wire = ", ".join(
+            f"{count} x {operation} of {size} {dtype}" for (operation, size, dtype), count in runs
+        )
         return {
             "function": {"which call comes next": self.call},
             "notes": {f"the loss {name!r}": kind for name, kind in self.notes.items()},
             "leaves": dict(self.leaves),
-            "wire": {"the buffer": wire},
+            "wire": {"the buffer": f"{wire} on {self.device.type}"},
         }
 
     @functools.cached_property
@@ -61,6 +74,11 @@ _FIXES = {
 
 def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
     """The error for a disagreement, from each rank's report. Every rank that has them says the same."""
+    if raised := {rank: report["raised"] for rank, report in reports.items() if "raised" in report}:
+        return MismatchError(
+            f"{name_ranks(raised).capitalize()} raised {raised[min(raised)]} in the middle of the step, with "
+            "a part of the gradient already sent, so the step has no result. Look at its output."
+        )
     failures = {rank: report["failures"] for rank, report in reports.items() if "failures" in report}
     if ahead := [rank for rank, count in failures.items() if count > min(failures.values())]:
         return MismatchError(

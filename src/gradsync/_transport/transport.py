@@ -1,0 +1,135 @@
+"""Starting a collective and waiting for it. All that differs between gloo and NCCL is in this file.
+
+The host waits for gloo's collectives. NCCL's are *queued*: a device runs them in order while the host goes
+on, and waiting for one only makes the current stream wait.
+"""
+
+import ctypes
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import DebugLevel, get_debug_level  # type: ignore[attr-defined]
+
+_SECONDS_TO_POLL = 0.01 if sys.platform == "linux" else 0
+# Later versions of torch have renamed these two, and warn of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Transfer:
+    """A collective that has started. `result` may be called once it has ended."""
+
+    def __init__(self, works: Sequence[dist.Work], result: Callable[[], Tensor], is_queued: bool) -> None:
+        self._works, self.result, self._is_queued = list(works), result, is_queued
+
+    def is_done(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def ends_promptly(self) -> bool:
+        """Poll for a short while, between naps. Raises the back end's `RuntimeError` if it failed.
+
+        gloo's socket thread spins on a lock whose holder it may have pushed off its core. With no core to
+        spare that lasts until the scheduler next runs, which a timer brings forward by milliseconds.
+        """
+        deadline = time.monotonic() + _SECONDS_TO_POLL
+        for work in self._works:
+            while not self._is_queued and not work.is_completed():
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(1e-4)
+            work.wait()
+        return True
+
+    def ends_within(self, seconds: float) -> bool:
+        """Block for about `seconds` at most. Raises the back end's `RuntimeError` if it failed."""
+        for work in self._works:
+            if not self._is_queued:
+                try:
+                    work.wait(timedelta(seconds=seconds))
+                except RuntimeError:  # gloo raises alike for a wait that ran out and for a failure.
+                    if not work.is_completed():
+                        return False
+            work.wait()
+        return True
+
+
+class Transport:
+    """The collectives of one process group, on contiguous 1-D tensors. Without a group, a world of one."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = (lambda: None) if group is None else weakref.ref(group)
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        config = "" if group is None else dist.get_backend_config(group)
+        self._backends = dict(pair.partition(":")[::2] for pair in config.split(","))
+        # torch's fake group runs a program for its shapes alone, so no peer will ever answer.
+        self.has_peers = self.size > 1 and "fake" not in config
+        # torch's debugging wrapper waits for the peers before it even starts a collective.
+        self._start_blocks = group is not None and get_debug_level() == DebugLevel.DETAIL
+
+    def wire_device(self, device: torch.device) -> torch.device:
+        """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
+        if self.has_peers and device.type == "cpu" and "cpu" not in self._backends:
+            return torch.device(next(iter(self._backends)), torch.accelerator.current_device_index())
+        return device
+
+    def is_queued(self, flat: Tensor) -> bool:
+        return not self._uses_gloo(flat)
+
+    def hides_waiting(self, flat: Tensor) -> bool:
+        """Whether a collective on `flat` could wait for a peer somewhere else than in its `Transfer`."""
+        return self._start_blocks or self.is_queued(flat)
+
+    def all_reduce(self, flat: Tensor) -> Transfer:
+        """Sum `flat` over the ranks, in place."""
+        works = [dist.all_reduce(flat, group=self.group(), async_op=True)] if self.size > 1 else []
+        return Transfer(works, lambda: flat, self.is_queued(flat))
+
+    def broadcast(self, flat: Tensor, src: int) -> Transfer:
+        """Overwrite `flat` with that of the group's rank `src`."""
+        works = [self._broadcast(flat, src)] if self.size > 1 else []
+        return Transfer(works, lambda: flat, self.is_queued(flat))
+
+    def reduce_scatter(self, flat: Tensor) -> Transfer:
+        """Cut `flat` into a part for each rank. The result is the sum of all the parts for this one."""
+        if self.size == 1 or not flat.numel():
+            return Transfer([], flat.clone, self.is_queued(flat))
+        if self._uses_gloo(flat):  # Its own reduce-scatter takes more than twice as long.
+            parts = torch.empty_like(flat)
+            work = dist.all_to_all_single(parts, flat, group=self.group(), async_op=True)
+            return Transfer(
+                [work], lambda: parts.view(self.size, -1).sum(0, dtype=parts.dtype), self.is_queued(flat)
+            )
+        shard = flat.new_empty(flat.numel() // self.size)
+        work = _reduce_scatter(shard, flat, group=self.group(), async_op=True)
+        return Transfer([work], lambda: shard, self.is_queued(flat))
+
+    def all_gather(self, flat: Tensor) -> Transfer:
+        """The result has every rank's `flat` as a row. It travels as bytes, so any dtype will do."""
+        rows = flat.new_empty(self.size, flat.numel())
+        if self.size == 1 or not flat.numel():
+            rows.copy_(flat)
+            works = []
+        elif self._uses_gloo(flat):  # Its own all-gather takes three times as long.
+            rows[self.rank] = flat
+            works = [self._broadcast(row, src) for src, row in enumerate(rows.view(torch.uint8))]
+        else:
+            everyone, mine = rows.view(-1).view(torch.uint8), flat.view(torch.uint8)
+            works = [_all_gather(everyone, mine, group=self.group(), async_op=True)]
+        return Transfer(works, lambda: rows, self.is_queued(flat))
+
+    def never_free(self) -> None:
+        """Leak the group. gloo cannot cancel a collective, and freeing the group would wait for it."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.group()))
+
+    def _broadcast(self, flat: Tensor, src: int) -> dist.Work:
+        work: dist.Work = dist.broadcast(flat, group=self.group(), group_src=src, async_op=True)
+        return work
+
+    def _uses_gloo(self, flat: Tensor) -> bool:
+        return self._backends.get(flat.device.type) == "gloo"
