@@ -45,9 +45,13 @@ class Spec(NamedTuple):
         """The leaf of this spec of which `local` is this rank's part."""
         return local if self.placement is None else self.placement.wrap(local, self.shape)
 
-    def zeros(self) -> Tensor:
+    def empty(self) -> Tensor:
+        """Uninitialised memory for this rank's part, as a plain tensor."""
         shape, strides, dtype, device, _ = self.local
-        return self.wrap(torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_())
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def zeros(self) -> Tensor:
+        return self.wrap(self.empty().zero_())
 
     def __str__(self) -> str:
         """`float32[3, 2]`, with the order of the dimensions in memory where it is not the usual one."""
