@@ -17,6 +17,7 @@ from gradsync._jacobian.jacobian import Jacobian
 from gradsync._launch.init import init
 from gradsync._launch.launch import launch
 from gradsync._modules.assign import assign_grads, assign_params
+from gradsync._modules.batchnorm import sync_batchnorm
 from gradsync._modules.functional import Apply, ApplyWithState, functional, functional_with_state
 from gradsync._modules.replicas import broadcast, check_replicas, sync_grads
 from gradsync._optim.clipping import all_finite, clip_by_global_norm, global_norm
@@ -70,6 +71,7 @@ __all__ = [
     "plot",
     "rules",
     "shard",
+    "sync_batchnorm",
     "sync_grads",
     "tag",
     "value_and_grad",
