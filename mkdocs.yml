@@ -8,6 +8,7 @@ nav:
   - index.md
   - Guide:
       - from-ddp.md
+      - integrations.md
       - losses.md
       - batches.md
       - modules.md
