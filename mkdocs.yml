@@ -16,6 +16,7 @@ nav:
       - precision.md
       - optimizers.md
       - rules.md
+      - recipes.md
       - notebooks.md
   - Running:
       - launching.md
