@@ -3,8 +3,9 @@
 from gradsync import penalties, plot, rules
 from gradsync._autodiff.checkpoint import checkpoint
 from gradsync._autodiff.tags import tag
+from gradsync._collectives.all_gather import all_gather
 from gradsync._collectives.data import lockstep, shard
-from gradsync._collectives.trees import all_gather, all_mean, all_sum
+from gradsync._collectives.trees import all_mean, all_sum
 from gradsync._errors import (
     GradSyncError,
     GradSyncWarning,

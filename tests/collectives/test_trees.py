@@ -67,10 +67,10 @@ def test_bad_trees():
         gs.all_mean({"a": torch.ones(2), "b": torch.ones(2, device="meta")})
     with refused("ndarray", "'c'", "torch.as_tensor"):
         gs.all_sum({"c": torch.ones(2).numpy()})
-    with refused("'names.0'", "takes tensors"):
-        gs.all_gather({"x": torch.ones(1), "names": ["a"]})
-    with refused("gs.checkpoint"):
-        gs.grad(lambda w: gs.checkpoint(gs.all_sum, w))(torch.ones(()))
+    with refused("'name'", "takes tensors", "[x]"):
+        gs.all_gather({"x": torch.ones(1), "name": "a"})
+    with refused("gs.all_sum", "torch.vmap"):
+        torch.vmap(gs.all_sum)(torch.ones(2))
 
 
 @pytest.mark.parametrize("size", [2, 3])

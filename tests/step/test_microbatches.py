@@ -85,8 +85,6 @@ def test_bad_pieces():
     step(w, once)
     with refused("used up"):
         step(w, once)
-    with refused("gs.all_sum", "Microbatches"):
-        gs.grad(lambda w, _: gs.all_sum(w))(w, gs.Microbatches("a"))
 
 
 def test_no_pieces_at_all_give_zeros_once_the_losses_are_known():

@@ -1,6 +1,7 @@
 """Treating the tensors that a function closes over as its inputs."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, enable_grad
@@ -12,11 +13,13 @@ from gradsync._torch.autograd import next_node_number, node_number
 from gradsync._torch.func import at_level, func_level, is_tracked, level_of
 from gradsync._tree.structure import flatten
 
+_enclosing: ContextVar[tuple["Capture", ...]] = ContextVar("captures", default=())
+
 
 class Capture(TorchFunctionMode):
     """Runs a function with a stand-in for each tracked tensor that it uses and did not make.
 
-    Given no stand-ins, it finds those tensors, lists them in `originals`, and stands in views of them.
+    Given no stand-ins, it finds those tensors, lists them in `originals`, and uses a view of each.
     """
 
     def __init__(self, originals: Sequence[Tensor] = (), stand_ins: Sequence[Tensor] | None = None) -> None:
@@ -27,11 +30,16 @@ class Capture(TorchFunctionMode):
         self._made: set[int] = set()
         self._unused = set(self._stand_ins)
         self._level, self._first_node = func_level(), next_node_number()
+        self._outer = _enclosing.get()
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         args = self._swapped(args)
-        with self:
-            result = fn(*args)
+        token = _enclosing.set((*self._outer, self))
+        try:
+            with self:
+                result = fn(*args)
+        finally:
+            _enclosing.reset(token)
         return self._swapped(result)
 
     def check(self, outputs: Sequence[Tensor]) -> None:
@@ -66,7 +74,7 @@ class Capture(TorchFunctionMode):
 
     def _stand_in(self, x: Tensor) -> Tensor:
         is_new = self._is_searching and id(x) not in self._stand_ins and id(x) not in self._made
-        if is_new and is_tracked(x) and level_of(x) <= self._level and node_number(x) < self._first_node:
+        if is_new and is_tracked(x) and level_of(x) <= self._level and self._is_older(x):
             with enable_grad():
                 view = at_level(x.view_as(x), self._level)
             self.originals.append(x)
@@ -74,3 +82,11 @@ class Capture(TorchFunctionMode):
             self._made.add(id(view))
         self._unused.discard(id(x))
         return self._stand_ins.get(id(x), x)
+
+    def _is_older(self, x: Tensor) -> bool:
+        """Whether `x` was made before this run.
+
+        Each thread numbers its nodes by itself, and a recomputation may be on another thread than the first
+        run. Whatever it uses from that thread is an original of its own `Capture`.
+        """
+        return node_number(x) < self._first_node or any(id(x) in outer._stand_ins for outer in self._outer)

@@ -1,7 +1,20 @@
-"""Trading memory for a second forward pass, in both engines."""
+"""Trading memory for a second forward pass, in both engines.
+
+Note on recomputation. The *first run* of a checkpointed function gives its outputs. A *recomputation* runs it
+again in a backward pass, perhaps on another thread or on one rank alone, and must see what the first run saw:
+
+    arguments and closure                   `Replay`
+    parameters and state of modules         the snapshots in `surroundings`
+    random numbers, autocast, attention     `Settings`
+    results of collectives                  `CollectiveLog`, so a recomputation sends nothing
+
+Under plain autograd, torch's own checkpoint keeps the first run's graph and recomputes only its saved
+tensors. torch.func refuses that, so there the first run's graph is dropped and one `_Recompute` node takes
+its place. `Capture` finds that node's inputs, and its backward records a new graph and walks it. The tokens
+of `chain.py` are inputs and outputs of the node too, so every rank still crosses every collective.
+"""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,16 +25,20 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from gradsync._autodiff.capture import Capture
+from gradsync._autodiff.chain import CollectiveChain
+from gradsync._autodiff.collective_log import CollectiveLog
 from gradsync._autodiff.cuts import pull_through_gates
-from gradsync._autodiff.engines import Grads, is_autocasting, record
-from gradsync._autodiff.generators import generator_states, keeping_generators
+from gradsync._autodiff.engines import Grads, record
 from gradsync._autodiff.replay import Replay
-from gradsync._autodiff.scope import Scope, active_scopes, within
+from gradsync._autodiff.scope import active_scopes, within
+from gradsync._autodiff.settings import Settings
+from gradsync._autodiff.side_chains import extending, open_chains, unlinked
 from gradsync._autodiff.tags import Tags
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._torch.autograd import torch_checkpoints, write_counts
 from gradsync._torch.func import func_level, is_tracked, without_dead_wrappers
+from gradsync._torch.transforms import is_forward_mode
 from gradsync._tree.structure import flatten
 
 _T = TypeVar("_T")
@@ -29,18 +46,17 @@ Restore: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
 
 surroundings: ContextVar[tuple[Callable[[], Restore], ...]] = ContextVar("surroundings", default=())
 """For each module call in progress, a function that takes a snapshot of its parameters and state."""
-in_checkpoint = ContextVar("in_checkpoint", default=False)
 
 
 def checkpoint(fn: Callable[..., _T], *args: Any) -> _T:
     """Call `fn(*args)`, keep none of its activations, and compute them again in the backward pass.
 
-    The second run sees the parameters, state, autocast mode and random numbers of the first. `fn` may be a
-    submodule or a closure, and the call may stand in a module's `forward`. It works in both engines.
-    Under `compile=True` it is a plain call.
+    The second run sees the parameters, state, autocast mode, attention back end and random numbers of the
+    first, and its collectives return what they did then. `fn` may be a submodule or a closure, and the call
+    may stand in a module's `forward`. Under `compile=True` or a `jvp` it is a plain call.
 
     Args:
-        fn: Returns a tensor or a pytree. It may not call a collective.
+        fn: Returns a tensor or a pytree.
         *args: Its arguments.
 
     Returns:
@@ -54,110 +70,113 @@ def checkpoint(fn: Callable[..., _T], *args: Any) -> _T:
         assert gs.grad(loss)(torch.tensor(0.0), torch.ones(3)) == 3
         ```
     """
-    if tracing.is_active or tracing.is_trial or not torch.is_grad_enabled():
+    if tracing.is_active or tracing.is_trial or is_forward_mode() or not torch.is_grad_enabled():
         return fn(*args)
-    restores: list[Restore] = [
-        functools.partial(within, active_scopes()),
-        *(take() for take in surroundings.get()),
-    ]
     tensors: list[Tensor] = []
     replay = Replay(fn, args, tensors)
-    token = in_checkpoint.set(True)
-    try:
-        result: _T = (_under_func if func_level() else _under_autograd)(replay, tensors, restores)
-        return result
-    finally:
-        in_checkpoint.reset(token)
+    # A derivative that `fn` takes must stay on this thread, where the log can see its collectives.
+    with torch.autograd.set_multithreading_enabled(False):
+        result: _T = (_under_func if func_level() else _under_autograd)(replay, tensors, _Snapshot())
+    return result
 
 
-class _Reusable:
-    """Enters all of `restores`, as often as there are backward passes."""
+class _Snapshot:
+    """All that a recomputation must see, other than its arguments. Make it just before the first run."""
 
-    def __init__(self, restores: Sequence[Restore]) -> None:
-        self._restores = restores
-        self._entered: list[contextlib.ExitStack] = []
+    def __init__(self) -> None:
+        self.scopes, self.log = active_scopes(), CollectiveLog()
+        self._settings = Settings()
+        self._modules = [take() for take in surroundings.get()]
 
-    def __enter__(self) -> None:
-        self._entered.append(contextlib.ExitStack())
-        for restore in self._restores:
-            self._entered[-1].enter_context(restore())
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(within(self.scopes))
+            stack.enter_context(self._settings.restored())
+            stack.enter_context(self.log.replaying())
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for restore in self._modules:
+                stack.enter_context(restore())
+            yield
 
-    def __exit__(self, *error: Any) -> None:
-        self._entered.pop().__exit__(*error)
 
-
-def _under_autograd(replay: Replay, tensors: list[Tensor], restores: list[Restore]) -> Any:
+def _under_autograd(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> Any:
     def run(*saved: Tensor) -> Any:
-        fn, args = replay.next(saved)
         with torch_checkpoints(refusal):
-            return fn(*args)
+            if not replay.has_run:
+                fn, args = replay.next(saved)
+                with snapshot.log.running():
+                    return fn(*args)
+            fn, args = replay.next(saved)
+            with snapshot.restored(), unlinked(snapshot.scopes):
+                return fn(*args)
 
-    contexts = contextlib.nullcontext(), _Reusable(restores)
     with torch_checkpoints(None) as refusal:
-        return torch.utils.checkpoint.checkpoint(
-            run, *tensors, use_reentrant=False, context_fn=lambda: contexts
-        )
+        return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False)
 
 
-def _under_func(replay: Replay, tensors: list[Tensor], restores: list[Restore]) -> Any:
-    """torch.func refuses torch's own checkpoint, so run `fn`, drop its graph, and attach a node for it."""
-    ambient, writes = _Ambient(), write_counts(tensors)
-    marks = [(gates := scope.state(Tags).gates, len(gates)) for scope in active_scopes()]
+def _under_func(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> Any:
+    """Run `fn`, drop its graph, and attach a `_Recompute` node to its outputs."""
+    writes = write_counts(tensors)
+    marks = [(gates := scope.state(Tags).gates, len(gates)) for scope in snapshot.scopes]
+    tokens = {chain: chain.token for chain in open_chains(snapshot.scopes)}
     capture = Capture()
-    leaves, structure = flatten(capture.run(*replay.next(tensors)))
+    with snapshot.log.running():
+        leaves, structure = flatten(capture.run(*replay.next(tensors)))
+    chains = [chain for chain, token in tokens.items() if chain.token is not token]
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and is_tracked(leaf)]
-    capture.check([leaves[index] for index in places])
-    for gates, mark in marks:
+    outputs = [*(leaves[index] for index in places), *_last_tokens(chains)]
+    capture.check(outputs)
+    for gates, mark in marks:  # These gates go with the graph, so no pass can end at them.
         gates[mark:] = [(name, None) for name, _ in gates[mark:]]
-    if not places:
+    if not outputs:
         return structure.unflatten(leaves)
 
-    # The closure keeps the originals alive, which keeps their ids their own.
-    originals = capture.originals
+    first_tokens = [tokens[chain] for chain in chains]
+    again = _Recomputation(replay, tensors, writes, snapshot, capture.originals, places, first_tokens)
+    attached = _Recompute.apply(again, *(output.detach() for output in outputs), *capture.originals)
+    for index, output in zip(places, attached, strict=False):
+        leaves[index] = output
+    for chain, token in zip(chains, attached[len(places) :], strict=True):
+        chain.token = token
+    return structure.unflatten(leaves)
 
-    def again(stand_ins: list[Tensor]) -> list[Tensor]:
-        if write_counts(tensors) != writes:
+
+def _last_tokens(chains: Sequence[CollectiveChain]) -> list[Tensor]:
+    return [without_dead_wrappers(chain.token) for chain in chains if chain.token is not None]
+
+
+@dataclass(frozen=True)
+class _Recomputation:
+    """Computes a `_Recompute` node's outputs again: the tracked leaves of the result, then the tokens."""
+
+    replay: Replay
+    tensors: list[Tensor]
+    writes: list[int]
+    snapshot: _Snapshot
+    originals: list[Tensor]
+    """The node's inputs. Keeping them alive keeps their ids, by which `Capture` knows them, their own."""
+    places: list[int]
+    """The positions of the tracked leaves in the function's result."""
+    first_tokens: list[Tensor | None]
+    """The token with which the first run began each chain that it extended."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.places) + len(self.first_tokens)
+
+    def run(self, stand_ins: list[Tensor]) -> list[Tensor]:
+        if write_counts(self.tensors) != self.writes:
             raise UsageError(
                 "A tensor that gs.checkpoint was given, or that its function closes over, has been modified "
                 "by an inplace operation. Write `x = x + y` for `x += y`, or work on a clone."
             )
-        repeat = Capture(originals, stand_ins)
-        with _Reusable(restores):
-            outputs = flatten(repeat.run(*replay.next(tensors)))[0]
-        repeat.check_all_used()
-        return [outputs[index] for index in places]
-
-    outputs = [leaves[index].detach() for index in places]
-    attached = _Recompute.apply(_Recipe(again, ambient, active_scopes(), len(places)), *outputs, *originals)
-    for index, output in zip(places, attached, strict=True):
-        leaves[index] = output
-    return structure.unflatten(leaves)
-
-
-class _Ambient:
-    """The random generators and autocast modes, as they are now."""
-
-    def __init__(self) -> None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        self._device = accelerator or torch.device("cpu")
-        kinds = {"cpu", self._device.type}
-        self._autocast = [(kind, torch.get_autocast_dtype(kind), is_autocasting(kind)) for kind in kinds]
-        self._generators = generator_states(self._device)
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        with keeping_generators(self._device, self._generators), contextlib.ExitStack() as stack:
-            for kind, dtype, enabled in self._autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled))
-            yield
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    again: Callable[[list[Tensor]], list[Tensor]]
-    ambient: _Ambient
-    scopes: tuple[Scope, ...]
-    outputs: int
+        capture = Capture(self.originals, stand_ins)
+        chains = [CollectiveChain(token=token) for token in self.first_tokens]
+        with self.snapshot.restored(), extending(chains):
+            leaves, _ = flatten(capture.run(*self.replay.next(self.tensors)))
+        capture.check_all_used()
+        return [*(leaves[index] for index in self.places), *_last_tokens(chains)]
 
 
 class _Recompute(torch.autograd.Function):
@@ -166,25 +185,28 @@ class _Recompute(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(recipe: _Recipe, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(output.clone() for output in tensors[: recipe.outputs])
+    def forward(again: _Recomputation, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(output.clone() for output in tensors[: again.outputs])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.recipe = inputs[0]
-        ctx.save_for_backward(*inputs[1 + ctx.recipe.outputs :])
+        ctx.again = inputs[0]
+        ctx.save_for_backward(*inputs[1 + ctx.again.outputs :])
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        recipe, keep = ctx.recipe, torch.is_grad_enabled()
+        again, keep = ctx.again, torch.is_grad_enabled()
         saved = [without_dead_wrappers(x) for x in ctx.saved_tensors]
         found: Grads = [None] * len(saved)
-        if any(grad is not None for grad in grads):
-            with recipe.ambient.restored():
-                inputs, outputs = record(lambda xs: (xs, recipe.again(xs)), saved, "func", keep)
-            pairs = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad]
-            roots, seeds = [y for y, _ in pairs], [grad for _, grad in pairs]
-            with within(recipe.scopes):
-                found = pull_through_gates(roots, seeds, inputs, retain=False, create_graph=keep)
-        return *[None] * (1 + recipe.outputs), *found
+        # The peers wait for this rank in each collective, even if it has no gradient of its own.
+        if again.first_tokens or any(grad is not None for grad in grads):
+            inputs, outputs = record(lambda xs: (xs, again.run(xs)), saved, "func", keep)
+            count = len(again.places)
+            seeds = [*grads[:count], *map(torch.ones_like, outputs[count:])]
+            pairs = [(y, g) for y, g in zip(outputs, seeds, strict=True) if g is not None and y.requires_grad]
+            with within(again.snapshot.scopes):
+                found = pull_through_gates(
+                    [y for y, _ in pairs], [g for _, g in pairs], inputs, retain=False, create_graph=keep
+                )
+        return *[None] * (1 + again.outputs), *found

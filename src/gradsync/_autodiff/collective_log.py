@@ -7,49 +7,71 @@ first run logs what each collective returned, and a later run reads the log and 
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-
-from torch import Tensor
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from gradsync._errors import UsageError
+
+_T = TypeVar("_T")
 
 
 class CollectiveLog:
     """The results of the collectives in one stretch of code."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[str, list[Tensor]]] = []
-        self._position = 0
+        self._entries: list[tuple[str, Any]] = []
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> contextlib.AbstractContextManager[None]:
         """Enclose one run of the code. Its collectives replay the log, and extend it once it is used up."""
-        self._position = 0
-        token = _logs.set((*_logs.get(), self))
-        try:
-            yield
-        finally:
-            _logs.reset(token)
+        return _entered(_Run(self._entries, _run.get(), may_send=True))
 
-    def _next(self, call: str, send: Callable[[], list[Tensor]]) -> list[Tensor]:
-        if self._position == len(self._entries):
-            self._entries.append((call, send()))
-        first_call, results = self._entries[self._position]
+    def replaying(self) -> contextlib.AbstractContextManager[None]:
+        """Enclose a run that the other ranks need not make, so it may not go beyond the log."""
+        return _entered(_Run(self._entries, None, may_send=False))
+
+
+@dataclass
+class _Run:
+    """One run's place in a log. A checkpoint may be recomputed before its first run has ended."""
+
+    entries: list[tuple[str, Any]]
+    outer: "_Run | None"
+    may_send: bool
+    position: int = 0
+
+    def next(self, call: str, send: Callable[[], Any]) -> Any:
+        if self.position == len(self.entries) and self.may_send:
+            self.entries.append((call, send() if self.outer is None else self.outer.next(call, send)))
+        is_logged = self.position < len(self.entries)
+        first_call, result = self.entries[self.position] if is_logged else ("no collective", None)
         if first_call != call:
             raise UsageError(
                 f"Code that ran twice called {first_call} the first time and {call} the second. Make the "
                 "same collectives on every run."
             )
-        self._position += 1
-        return results
+        self.position += 1
+        return result
 
 
-_logs: ContextVar[tuple[CollectiveLog, ...]] = ContextVar("collective_logs", default=())
+_run: ContextVar[_Run | None] = ContextVar("collective_log_run", default=None)
 
 
-def send_once(call: str, send: Callable[[], list[Tensor]]) -> list[Tensor]:
+@contextlib.contextmanager
+def _entered(run: _Run) -> Iterator[None]:
+    token = _run.set(run)
+    try:
+        yield
+    finally:
+        _run.reset(token)
+
+
+def is_logging() -> bool:
+    """Whether `send_once` keeps its results."""
+    return _run.get() is not None
+
+
+def send_once(call: str, send: Callable[[], _T]) -> _T:
     """`send()`, or what it returned when the enclosing code first ran. The caller must not write to it."""
-
-    def through(logs: tuple[CollectiveLog, ...]) -> list[Tensor]:
-        return logs[-1]._next(call, lambda: through(logs[:-1])) if logs else send()
-
-    return through(_logs.get())
+    run = _run.get()
+    result: _T = send() if run is None else run.next(call, send)
+    return result

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradsync._tree.objects import copy_containers
 
-_PLACE = torch.empty(0, device="cpu")
+_PLACEHOLDER = torch.empty(0, device="cpu")
 
 
 class Replay:
-    """A function and its arguments. Each run after the first sees them, and the closure, as they are now.
+    """A function and its arguments. Every later run sees them, and the closure, as the first one did.
 
     Otherwise `lambda x: layer(x)`, made in a loop, would be recomputed with the last layer, and a list of
     features with the ones appended since. The tensors among them are moved to `tensors`, for the caller to
@@ -30,9 +30,13 @@ class Replay:
 
         def take(tensor: Tensor) -> Tensor:
             tensors.append(tensor)
-            return _PLACE
+            return _PLACEHOLDER
 
         self._snapshot = copy_containers((args, variables), take)
+
+    @property
+    def has_run(self) -> bool:
+        return not self._first
 
     def next(self, tensors: Sequence[Tensor]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The function and the arguments for the next run."""

@@ -1,122 +1,205 @@
-"""Summing tensors over the ranks so that a gradient can come back through the sum."""
+"""Running a collective so that derivatives can pass through it.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+Each rank differentiates its own share of the global loss. A collective is linear, so its backward pass is the
+transposed collective over all ranks' gradients, and its `jvp` is the same one over their tangents. The values
+are sent first, beneath any transform, and a graph node is then attached to the results that need one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.checkpoint import in_checkpoint
-from gradsync._autodiff.scope import Phase, Scope, active_scopes
+from gradsync._autodiff.collective_log import is_logging, send_once
+from gradsync._autodiff.scope import Scope, active_scopes
+from gradsync._autodiff.side_chains import open_chains
 from gradsync._autodiff.tracing import tracing
+from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece
 from gradsync._errors import UsageError
 from gradsync._torch.func import func_level, is_tracked
-from gradsync._tree.leaves import Spec, is_inexact
-from gradsync._tree.scalars import vector
-from gradsync._wire.tensors import Collective, sum_tensors
+from gradsync._torch.transforms import OutsideTransforms, is_forward_mode, plain_value
+from gradsync._tree.leaves import is_inexact
+from gradsync._wire.tensors import Collective, Operation, Reply, sum_with_flags
 
 CONSTANTS = "(the counts)"
 """The name of a floating leaf that no rank ever differentiates."""
 
+_Place: TypeAlias = Callable[[Collective, Sequence[Scope]], Collective]
+_Kind: TypeAlias = tuple[torch.Size, torch.dtype, torch.device]
+
 
 def check_place(call: str) -> None:
-    """Raise where the ranks cannot be relied on to call a collective alike."""
+    """Raise where a collective cannot run."""
     if tracing.is_trial or tracing.is_active:
         raise UsageError(f"{call} cannot be compiled. Call it outside fn, or use `compile=False`.")
-    if any(scope.piece is not None for scope in active_scopes()):
-        raise UsageError(
-            f"{call} was called inside fn under gs.Microbatches, where ranks may have different numbers of "
-            "pieces. Pass the batch whole, or use gs.Mean for a count."
-        )
-    if in_checkpoint.get():
-        raise UsageError(f"{call} was called inside gs.checkpoint, which would repeat it. Move it outside.")
 
 
 def cross(
-    crossing: Collective, tensors: Sequence[Tensor], scopes: Sequence[Scope] | None = None
+    collective: Collective, tensors: Sequence[Tensor], operation: Operation = sum_with_flags
 ) -> list[Tensor]:
-    """The reduced tensors. Integers and bools come back as int64.
-
-    Each rank differentiates its own share of the global loss, so the gradient of a sum's input is the sum of
-    all ranks' gradients for its output: the backward pass is the same collective.
-    """
-    scopes = active_scopes() if scopes is None else scopes
-    names = crossing.names if torch.is_grad_enabled() else ()
-    free = [index for index, name in enumerate(names) if is_inexact(tensors[index]) and name != CONSTANTS]
-    chains = [scope.state(CollectiveChain) for scope in scopes if free and scope.phase is Phase.FORWARD]
-    chained = [chain for chain in chains if chain.token is not None]
-    if not chained:
-        if func_level() or any(tensors[index].requires_grad for index in free):
-            return list(_Crossed.apply(_Context(crossing, tuple(scopes)), *tensors))
-        with torch.no_grad():
-            return sum_tensors(crossing, tensors)
-
-    # A rank whose own share is a constant must still pass the gradient on to the others.
-    tracked = [is_tracked(tensors[index]) for index in free]
-    context = _Context(replace(crossing, names=(*names, "which leaves are differentiated")), tuple(scopes))
-    flags, tokens = vector(tracked, torch.uint8, crossing.device), [chain.token for chain in chained]
-    outputs = _Crossed.apply(context, *tensors, flags, *tokens)
-    results, (flags, *tokens) = list(outputs[: len(tensors)]), outputs[len(tensors) :]
-    wanted = _anywhere(tracked, flags)
-    if any(wanted):
-        for chain, token in zip(chained, tokens, strict=True):
-            chain.token = token
-    kept = {index for index, is_wanted in zip(free, wanted, strict=True) if is_wanted}
-    return [x if index in kept else x.detach() for index, x in enumerate(results)]
+    """The results of `operation`, by default the sums over the ranks, as differentiable tensors."""
+    scopes = active_scopes()
+    flags = _differentiated(collective, tensors)
+    reply = _send(collective, operation, tensors, flags, scopes, in_forward_code)
+    # In a transform, a rank whose own input is a constant must still pass the gradient on to the others.
+    is_in_transform = torch.is_grad_enabled() and any(
+        scope.state(CollectiveChain).anchor is not None for scope in scopes
+    )
+    if is_in_transform or any(flags):
+        flags = _on_any_rank(collective, tensors, flags, reply.flags)
+    return _attach(collective, tensors, reply, flags, scopes)
 
 
-def _anywhere(mine: list[bool], summed: Tensor) -> list[bool]:
-    """Which flags some rank has set. The host reads their sum only if this rank cannot tell."""
-    return mine if all(mine) or summed.is_meta else [count > 0 for count in summed.tolist()]
+def _differentiated(collective: Collective, tensors: Sequence[Tensor]) -> list[bool]:
+    """Which of `tensors` this rank may take a derivative for."""
+    if is_forward_mode():
+        return _floating(collective, tensors)
+    if not torch.is_grad_enabled():
+        return [False] * len(tensors)
+    return [is_tracked(x) for x in tensors]
 
 
-@dataclass(frozen=True)
-class _Context:
-    crossing: Collective
-    scopes: tuple[Scope, ...]
-
-    @property
-    def count(self) -> int:
-        return len(self.crossing.names)
+def _floating(collective: Collective, tensors: Sequence[Tensor]) -> list[bool]:
+    return [is_inexact(x) and name != CONSTANTS for name, x in zip(collective.names, tensors, strict=True)]
 
 
-class _Crossed(torch.autograd.Function):
-    """Takes the tensors and then each enclosing transform's token, and returns new ones of both."""
+def _on_any_rank(
+    collective: Collective, tensors: Sequence[Tensor], mine: list[bool], counts: Tensor
+) -> list[bool]:
+    """Which flags some rank has set. The host reads their `counts` only if this rank cannot tell."""
+    if all(mine) or counts.is_meta or mine == _floating(collective, tensors):
+        return mine
+    with OutsideTransforms():
+        return [count > 0 for count in counts.tolist()]
+
+
+def _send(
+    collective: Collective,
+    operation: Operation,
+    tensors: Sequence[Tensor],
+    flags: Sequence[bool],
+    scopes: Sequence[Scope],
+    place: _Place,
+) -> Reply:
+    """Run `operation` on the values of `tensors`, unless a log has its reply."""
+
+    def send() -> Reply:
+        described = place(collective, scopes)
+        with OutsideTransforms():
+            return operation(described, [_value(x, collective.call) for x in tensors], flags)
+
+    return send_once(collective.call, send)
+
+
+def _value(x: Tensor, call: str) -> Tensor:
+    value = plain_value(x)
+    if value is None:
+        raise UsageError(
+            f"Found {call} under torch.vmap, which jacrev and jacfwd use too. Call it on the whole batch, "
+            "outside the vmap, or take one `vjp` or `jvp` at a time."
+        )
+    return value
+
+
+def _attach(
+    collective: Collective,
+    inputs: Sequence[Tensor],
+    reply: Reply,
+    wanted: Sequence[bool],
+    scopes: Sequence[Scope],
+) -> list[Tensor]:
+    """The tensors of `reply`, with the `wanted` ones joined to their inputs and to the open chains."""
+    # The caller may write to its results, but not to a log's tensors or, under torch.func, to plain ones.
+    must_copy = func_level() or is_logging()
+    results = [
+        x.clone() if must_copy and not is_wanted else x
+        for x, is_wanted in zip(reply.tensors, wanted, strict=True)
+    ]
+    live = [index for index, is_wanted in enumerate(wanted) if is_wanted]
+    if not live:
+        return results
+
+    chains = open_chains(scopes) if torch.is_grad_enabled() else []
+    tokens = [chain.token for chain in chains]
+    if not chains and not func_level() and torch.is_grad_enabled() and not is_forward_mode():
+        # Only another rank's input may require grad, and the node must be recorded here too.
+        tokens = [torch.zeros((), device="cpu", requires_grad=True)]
+    names = tuple([collective.names[index] for index in live])
+    link = _Link(collective._replace(names=names), reply.jvp, reply.vjp, scopes, [results[i] for i in live])
+    outputs = _Attached.apply(link, *[inputs[index] for index in live], *tokens)
+    for index, output in zip(live, outputs, strict=False):
+        results[index] = output
+    for chain, before, token in zip(chains, tokens, outputs[len(live) :], strict=False):
+        # A jvp has meanwhile put the collective of the tangents on the chain.
+        chain.token = token if chain.token is before else token + chain.token
+    return results
+
+
+@dataclass
+class _Link:
+    """What a graph node knows of its collective."""
+
+    collective: Collective
+    jvp: Operation
+    vjp: Operation
+    scopes: Sequence[Scope]
+    results: list[Tensor]
+    """The values that the node hands out. It keeps none of them."""
+
+    def send_derivatives(
+        self,
+        collective: Collective,
+        operation: Operation,
+        given: Sequence[Tensor | None],
+        kinds: Sequence[_Kind],
+        place: _Place,
+    ) -> list[Tensor | None]:
+        """Run `operation` on gradients or tangents. `kinds` describes the zeros that stand for a `None`."""
+        present = [x is not None for x in given]
+        tensors = [
+            torch.zeros(shape, dtype=dtype, device=device) if x is None else x
+            for x, (shape, dtype, device) in zip(given, kinds, strict=True)
+        ]
+        reply = _send(collective, operation, tensors, present, self.scopes, place)
+        found = _on_any_rank(collective, tensors, present, reply.flags)
+        is_recorded = torch.is_grad_enabled() or is_forward_mode()
+        results = _attach(collective, tensors, reply, [is_recorded and flag for flag in found], self.scopes)
+        # Where no rank had a derivative the path stays cut, since zeros could turn into NaN further on.
+        return [x if flag else None for x, flag in zip(results, found, strict=True)]
+
+
+class _Attached(torch.autograd.Function):
+    """Takes the inputs of a collective that has run, then the tokens. Returns its results and new tokens."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(context: _Context, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = sum_tensors(context.crossing, tensors[: context.count])
-        return tuple(x.clone() for x in (*results, *tensors[context.count :]))
+    def forward(link: _Link, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, link.results = link.results, []
+        return tuple([x.clone() for x in (*results, *tensors[len(results) :])])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.context = inputs[0]
-        ctx.specs = {i: Spec.of(x) for i, x in enumerate(output[: ctx.context.count]) if is_inexact(x)}
+        ctx.link = inputs[0]
+        count = len(ctx.link.collective.names)
+        ctx.inputs = [(x.shape, x.dtype, x.device) for x in inputs[1 : 1 + count]]
+        ctx.outputs = [(x.shape, x.dtype, x.device) for x in output[:count]]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        forward, scopes = ctx.context.crossing, ctx.context.scopes
-        walking = next(
-            (scope.state(CollectiveChain) for scope in reversed(scopes) if scope.phase is Phase.BACKWARD),
-            None,
-        )
-        backward = Collective(
-            forward.channel,
-            f"a backward pass through {forward.call}" + (f" for {walking.pass_label}" if walking else ""),
-            forward.device,
-            (*(forward.names[index] for index in ctx.specs), "which leaves have a gradient"),
-            sum(index < forward.averaged for index in ctx.specs),
-            notes=tuple(walking.notes.items()) if walking else (),
-        )
-        present = [grads[index] is not None for index in ctx.specs]
-        outgoing = [spec.zeros() if (grad := grads[i]) is None else grad for i, spec in ctx.specs.items()]
-        flags = vector(present, torch.uint8, forward.device)
-        *sums, senders = cross(backward, [*outgoing, flags], scopes)
-        # Where no rank had a gradient the path stays cut; zeros could turn into NaN further on.
-        found = {
-            i: x for i, x, flag in zip(ctx.specs, sums, _anywhere(present, senders), strict=True) if flag
-        }
-        return None, *map(found.get, range(len(grads)))
+        link, count = ctx.link, len(ctx.outputs)
+        call = f"a backward pass through {link.collective.call}"
+        collective = link.collective._replace(call=call, remarks=())
+        found = link.send_derivatives(collective, link.vjp, grads[:count], ctx.outputs, in_backward_pass)
+        return None, *found, *[None] * (len(grads) - count)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        link, count = ctx.link, len(ctx.inputs, in_piece)
+        collective = link.collective._replace(call=f"a jvp of {link.collective.call}")
+        found = link.send_derivatives(collective, link.jvp, tangents[:count], ctx.inputs, in_piece)
+        return *found, *[None] * (len(tangents) - count)

@@ -1,42 +1,66 @@
 """Summing a list of tensors over the ranks, in one exchange."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradsync._guard.channel import Channel
+from gradsync._guard.checksum import ReplicatedValues
 from gradsync._tree.layout import Layout
 from gradsync._tree.leaves import Spec
-from gradsync._wire.exchange import Cargo, Exchange
+from gradsync._wire.exchange import Exchange
+
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True)
-class Collective:
-    """A collective over some named tensors: the first `averaged` are averaged, and the others summed."""
+class Collective(NamedTuple):
+    """Who takes part in a collective over some named tensors, and how messages describe it."""
 
     channel: Channel
     call: str
     device: torch.device
     names: tuple[str, ...]
-    averaged: int = 0
-    remarks: tuple[tuple[str, str], ...] = ()
-    """What else the ranks must agree on."""
-    notes: tuple[tuple[str, str], ...] = ()
+    remarks: Pairs = ()
+    """What else the ranks must agree on. A new value costs a handshake."""
+    notes: Pairs = ()
+    """The kind of each loss, for a rank that is unsure of its own."""
+    options: Pairs = ()
+    """What the ranks must agree on, but may change with every call. The checksum compares it."""
 
 
-def sum_tensors(crossing: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
-    # Row-major, since ranks that compute the same shapes need not get the same strides.
-    traits = tuple((x.shape, x.dtype) for x in tensors)
-    packet = _packet(replace(crossing, channel=None), traits)  # type: ignore[arg-type]
-    dense, split = [x.to_dense() for x in tensors], crossing.averaged
-    [averaged], summed, _ = packet.exchange(crossing.channel, [Cargo(dense[:split])], dense[split:])
-    if split:
-        averaged.flat.div_(crossing.channel.size)
-    results = [*packet.blocks[0].read(averaged.views), *packet.side.read(summed.views)]
-    return [_like(result, x) for result, x in zip(results, dense, strict=True)]
+Operation: TypeAlias = Callable[[Collective, Sequence[Tensor], Sequence[bool]], "Reply"]
+"""A linear collective. Beside the tensors it takes a flag for each, and counts the ranks that set it."""
+
+
+class Reply(NamedTuple):
+    """What an `Operation` returns."""
+
+    tensors: list[Tensor]
+    flags: Tensor
+    jvp: Operation
+    """Takes the tangents of any of the inputs to those of their results."""
+    vjp: Operation
+    """Takes the gradients of any of the results to those of their inputs."""
+
+
+def sum_tensors(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The sums over the ranks. Integers and bools come back as int64. No tensor may require grad."""
+    return sum_with_flags(collective, tensors, ()).tensors
+
+
+def sum_with_flags(collective: Collective, tensors: Sequence[Tensor], flags: Sequence[bool]) -> Reply:
+    """The sum as an `Operation`. It is its own transpose."""
+    channel, call, device, names, remarks, notes, options = collective
+    traits = tuple([(x.shape, x.dtype) for x in tensors])
+    exchange = _exchange(call, device, names, remarks, notes, traits, len(flags))
+    dense = [x if x.layout is torch.strided else x.to_dense() for x in tensors]
+    _, summed, counts = exchange.exchange(channel, (), dense, flags, ReplicatedValues(dict(options)))
+    return Reply(
+        list(map(_like, exchange.side.read(summed.views), dense)), counts, sum_with_flags, sum_with_flags
+    )
 
 
 def _like(result: Tensor, x: Tensor) -> Tensor:
@@ -46,11 +70,17 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
     return torch.empty_like(x, dtype=result.dtype).copy_(result)
 
 
-@functools.lru_cache(maxsize=128)
-def _packet(crossing: Collective, traits: tuple[tuple[torch.Size, torch.dtype], ...]) -> Exchange:
+@functools.lru_cache(maxsize=4096)  # A deep model has several entries for each of its norm layers.
+def _exchange(
+    call: str,
+    device: torch.device,
+    names: tuple[str, ...],
+    remarks: Pairs,
+    notes: Pairs,
+    traits: tuple[tuple[torch.Size, torch.dtype], ...],
+    flags: int,
+) -> Exchange:
+    # The slots are row-major, since ranks that compute the same shapes need not get the same strides.
     specs = [Spec.of(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in traits]
-    leaves = dict(zip(crossing.names, map(str, specs), strict=True)) | dict(crossing.remarks)
-    averaged, summed = Layout(specs[: crossing.averaged]), Layout(specs[crossing.averaged :])
-    return Exchange(
-        crossing.call, leaves, crossing.device, blocks=[averaged], side=summed, notes=dict(crossing.notes)
-    )
+    leaves = dict(zip(names, map(str, specs), strict=True)) | dict(remarks)
+    return Exchange(call, leaves, device, side=Layout(specs), scalars=flags, notes=dict(notes))
