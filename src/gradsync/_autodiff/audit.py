@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
@@ -11,14 +10,12 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.engines import REENTRANT
 from gradsync._autodiff.graph import leaves_among, reachable
 from gradsync._autodiff.module_calls import ModuleCalls
+from gradsync._autodiff.ownership import owners
 from gradsync._autodiff.scope import Scope
 from gradsync._errors import UsageError, listing
 from gradsync._torch.autograd import is_reentrant_checkpoint, write_counts
 from gradsync._torch.func import without_dead_wrappers
 from gradsync._tree.signature import Signature
-
-functional_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-"""The modules whose parameters have been handed out as a tree."""
 
 
 @contextlib.contextmanager
@@ -62,12 +59,7 @@ def audit(scope: Scope, losses: Sequence[Tensor], tracked: Sequence[Tensor], par
 def _originals(scope: Scope, outsiders: list[Tensor], inputs: dict[str, Tensor]) -> list[str]:
     """The names of the outsiders that `apply` replaced with inputs, or that share an input's memory."""
     used = set(map(id, outsiders))
-    names = {
-        name
-        for replaced in scope.state(ModuleCalls).replaced
-        for name, original in replaced()
-        if id(original) in used
-    }
+    names = {name for name, original in scope.state(ModuleCalls).replaced() if id(original) in used}
     places = {(leaf.data_ptr(), leaf.shape) for leaf in outsiders if leaf.data_ptr()}
     names |= {path for path, x in inputs.items() if (without_dead_wrappers(x).data_ptr(), x.shape) in places}
     return sorted(names)
@@ -81,7 +73,7 @@ def _lookalikes(outsiders: list[Tensor], inputs: dict[str, Tensor], losses: Sequ
     if len(idle) == len(inputs) and shapes <= set(idle.values()):
         return sorted(path for path, shape in idle.items() if shape in shapes)
     used = set(map(id, outsiders))
-    modules = list(functional_modules) if idle else []
+    modules = list(owners) if idle else []
     named = {(name, x.shape) for module in modules for name, x in module.named_parameters() if id(x) in used}
     return sorted(
         path

@@ -33,11 +33,8 @@ def refusing_reentry(
     functions = list(filter(is_foreign_function, nodes_since(scope.first_node, losses)))
     edges = [edge for node in functions for edge in node.next_functions]
     probes = [GradientEdge(parent, number) for parent, number in edges if parent is not None]
-    named = [(repr(name), x) for replaced in scope.state(ModuleCalls).replaced for name, x in replaced()]
-    with contextlib.ExitStack() as guards:
-        guards.enter_context(_refusing_grads([*named, *zip(params.names, tracked, strict=True)]))
-        for seal in scope.state(ModuleCalls).seals if functions else ():
-            guards.enter_context(seal())
+    named = [(repr(name), x) for name, x in scope.state(ModuleCalls).replaced()]
+    with _refusing_grads([*named, *zip(params.names, tracked, strict=True)]):
         yield probes
     keep_recent(_passed, graph, None)
 

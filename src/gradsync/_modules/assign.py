@@ -1,12 +1,18 @@
 """Putting parameters, gradients and state back into a module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from gradsync._autodiff.ownership import ownership_of
 from gradsync._errors import UsageError
-from gradsync._modules.functional import check_names
+from gradsync._modules.checks import check_names
+from gradsync._torch.modules import point_shard
+from gradsync._tree.distributed import is_distributed, local_of, placement_of
+
+_Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
 
 
 def assign_grads(
@@ -18,8 +24,8 @@ def assign_grads(
 
     Args:
         module: The module that `params` came from.
-        grads: By parameter name. A `None` adds nothing. They are copied, so later changes to `.grad`
-            leave them alone.
+        grads: By parameter name. A `None` adds nothing, and a frozen parameter gets nothing. They are
+            copied, so later changes to `.grad` leave them alone.
         state: New values for the module's buffers.
 
     Example:
@@ -34,10 +40,18 @@ def assign_grads(
         assert params["bias"] == model.bias
         ```
     """
-    pairs = _matched(_checked(module).named_parameters(), grads, "grads")
-    buffers = _matched(module.named_buffers(), state or {}, "state")
+    own = dict(_checked(module).named_parameters())
+    pairs, buffers = _matched(own, grads, "grads"), _matched_state(module, state)
+    trainable, ownership = [pair for pair in pairs if pair[0].requires_grad], ownership_of(module)
+    if pairs and not trainable and not ownership.takes_grads:
+        ownership.warn_once(
+            "frozen",
+            "All the parameters given to gs.assign_grads are frozen, so none gets a gradient. To train "
+            "them, call `module.requires_grad_(True)`.",
+        )
+    ownership.note_assigned_grads(own)
     with torch.no_grad():
-        for parameter, grad in pairs:
+        for parameter, grad in trainable:
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter).copy_(grad)
             else:
@@ -66,10 +80,11 @@ def assign_params(
         assert model(torch.ones(3)) == 0 and params["bias"] != 0
         ```
     """
-    pairs = _matched(_checked(module).named_parameters(), params, "params")
-    buffers = _matched(module.named_buffers(), state or {}, "state")
+    own = dict(_checked(module).named_parameters())
+    pairs, buffers = _matched(own, params, "params"), _matched_state(module, state)
     _point(pairs, copy=False)
     _point(buffers, copy=True)
+    ownership_of(module).share(own, [name for name, x in params.items() if x is not None])
 
 
 def _checked(module: nn.Module) -> nn.Module:
@@ -78,23 +93,45 @@ def _checked(module: nn.Module) -> nn.Module:
     return module
 
 
-def _matched(
-    named: Iterable[tuple[str, Tensor]], values: Mapping[str, Tensor | None], what: str
-) -> list[tuple[Tensor, Tensor]]:
+def _matched(own: Mapping[str, Tensor], values: Mapping[str, Tensor | None], what: str) -> _Pairs:
     """Each of the module's tensors with its value. All are checked before any is changed."""
-    own = dict(named)
     check_names(values, (), own, what)
     given = {name: value for name, value in values.items() if value is not None}
     for name, value in given.items():
-        if not isinstance(value, Tensor) or value.shape != own[name].shape:
+        # A forward pass may resize a buffer, as per-channel quantization observers do.
+        if not isinstance(value, Tensor) or (value.shape != own[name].shape and what != "state"):
             found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
             raise UsageError(
                 f"{name!r} in {what} {found}, but the module's has shape {list(own[name].shape)}. "
                 "Pass the module that it came from."
             )
-    return [(own[name], value) for name, value in given.items()]
+    return [(own[name], _placed_like(own[name], value, name)) for name, value in given.items()]
 
 
-def _point(pairs: list[tuple[Tensor, Tensor]], copy: bool) -> None:
+def _matched_state(module: nn.Module, state: Mapping[str, Tensor] | None) -> _Pairs:
+    return _matched(dict(module.named_buffers()), state, "state") if state else []
+
+
+def _placed_like(own: Tensor, value: Tensor, name: str) -> Tensor:
+    """`value`, cut into shards if the module's tensor is."""
+    placement, given = placement_of(own, repr(name)), placement_of(value, repr(name))
+    if placement == given:
+        return value
+    if placement is None or given is not None:
+        raise UsageError(
+            f"{name!r} is a DTensor, but the module's is not distributed in the same way. Make it whole with "
+            "`gs.replicate`, or call `gs.distribute(module)` before gs.functional."
+        )
+    if not placement.is_sharded:
+        return placement.wrap(value.detach(), value.shape)
+    rows = placement.local_rows(len(value))
+    return placement.wrap(value.detach()[rows.start : rows.stop].clone(), value.shape)
+
+
+def _point(pairs: _Pairs, copy: bool) -> None:
     for own, value in pairs:
-        own.data = value.detach().to(own.device, own.dtype, copy=copy)
+        converted = local_of(value).detach().to(own.device, own.dtype, copy=copy)
+        if is_distributed(own):
+            point_shard(own, converted)
+        else:
+            own.data = converted

@@ -1,32 +1,29 @@
-"""Running a module on other tensors than its own, and leaving it as it was."""
+"""Where a module and its submodules look up their tensors."""
 
-import collections
-import contextlib
-import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.audit import functional_modules
-from gradsync._autodiff.checkpoint import Restore, surroundings
-from gradsync._autodiff.module_calls import ModuleCalls, at_exit_once
-from gradsync._autodiff.scope import active_scopes
 from gradsync._errors import UsageError
-from gradsync._torch.func import func_level, is_tracked, without_dead_wrappers
-from gradsync._torch.modules import BUFFERS, PARAMETERS, derived_attributes
+from gradsync._torch.func import without_dead_wrappers
+from gradsync._torch.modules import BUFFERS, PARAMETERS, SUBMODULES, derived_attributes, is_fully_sharded
 
 Table: TypeAlias = dict[str, Any]
 
 
-class Slot(NamedTuple):
+class Slot:
     """The table in which one submodule looks up its parameters, or its buffers."""
 
-    module: nn.Module
-    kind: str
-    own: Table
-    names: dict[str, str]
-    """Each entry's name in the whole module. Tied tensors share one."""
+    def __init__(self, module: nn.Module, kind: str, own: Table, names: dict[str, str]) -> None:
+        self.module, self.attributes, self.kind, self.own = module, vars(module), kind, own
+        self.names = names
+        """Each entry's name in the whole module. Tied tensors share one."""
+        self.harmless_modes: set[bool] = set()
+        """The values of `module.training` in which a call has left these buffers as they were."""
 
     def table(self, tensors: Mapping[str, Tensor]) -> Table:
         """A table like the module's own, with `tensors` wherever they have an entry's name."""
@@ -38,126 +35,76 @@ class Slot(NamedTuple):
 
 
 class Binding:
-    """A module's slots, found once. Whole tables are swapped, so the module's own are never written."""
+    """A module's slots. It is valid until a submodule, parameter or buffer is added, removed or replaced."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        functional_modules.add(module)
+        self.module, self._modules = module, list(module.modules())
+        self.attributes = list(map(vars, self._modules))
         self.parameters, self.buffers = _slots(module, PARAMETERS), _slots(module, BUFFERS)
-        self._slots = self.parameters + self.buffers
-        self._modules = list(module.modules())
+        self.slots = {id(slot.own): slot for slot in self.parameters + self.buffers}
+        self.recurrent = [slot for slot in self.parameters if isinstance(slot.module, nn.RNNBase)]
+        self.own_parameters = read((slot, slot.own) for slot in self.parameters)
+        self.buffer_names = {name for slot in self.buffers for name in slot.names.values()}
         self._derived = [(sub, name) for sub in self._modules for name in derived_attributes(sub)]
+        self._parameter_tables = [_own(sub, PARAMETERS) for sub in self._modules]
+        self._buffer_tables = [_own(sub, BUFFERS) for sub in self._modules]
+        self._parts, self._buffer_entries = self._current_parts(), self._current_buffer_entries()
+
+    def is_current(self) -> bool:
+        parts = self._current_parts()
+        return is_same(parts, self._parts) and self._current_buffer_entries() == self._buffer_entries
 
     def own_buffers(self) -> dict[str, Tensor]:
-        return read(self.buffers, [slot.own for slot in self.buffers])
+        return read((slot, slot.own) for slot in self.buffers)
 
-    @contextlib.contextmanager
-    def swapped(self, parameters: list[Table], buffers: list[Table]) -> Iterator[None]:
-        """Have each slot's module use the table given for it."""
-        places = [(slot.module.__dict__, slot.kind) for slot in self._slots]
-        before = [attributes[kind] for attributes, kind in places]
-        derived = [getattr(module, name) for module, name in self._derived]
-        try:
-            for (attributes, kind), table in zip(places, parameters + buffers, strict=True):
-                attributes[kind] = table
-            yield
-        finally:
-            for (attributes, kind), table in zip(places, before, strict=True):
-                attributes[kind] = table
-            self._restore(derived)
+    def derived(self) -> list[Any]:
+        """The attributes that torch derives from parameters, which a call overwrites."""
+        return [getattr(module, name, None) for module, name in self._derived]
 
-    def _restore(self, derived: list[Any]) -> None:
-        for (module, name), value in zip(self._derived, derived, strict=True):
+    def restore_derived(self, values: list[Any]) -> None:
+        for (module, name), value in zip(self._derived, values, strict=True):
             module.__dict__[name] = value
 
-    @contextlib.contextmanager
-    def announced(
-        self, params: Mapping[str, Tensor], parameters: list[Table], buffers: list[Table], stateful: bool
-    ) -> Iterator[None]:
-        """Let the enclosing transforms, and any `gs.checkpoint` inside, know of this call."""
-        scopes = active_scopes()
-        if scopes:
-            scopes[0].state(ModuleCalls).replaced.append(functools.partial(self._replaced, params))
-            if self._derived:  # A recomputation derives them again.
-                at_exit_once(
-                    scopes[0], (self, "derived"), self._restore, [getattr(*place) for place in self._derived]
-                )
-            if func_level():
-                at_exit_once(scopes[0], (self, "wrappers"), self._unwrap_attributes)
-                scopes[0].state(ModuleCalls).seals.append(functools.partial(self._sealed, params))
+    def unwrap_attributes(self) -> None:
+        """A tensor that `forward` kept under torch.func would be a dead wrapper, which cannot be copied."""
+        if Tensor not in set(map(type, values_of(self.attributes))):
+            return
+        for attributes in self.attributes:
+            attributes |= {k: without_dead_wrappers(x) for k, x in attributes.items() if type(x) is Tensor}
 
-        def snapshot() -> Restore:
-            frozen = [copied(table) for table in buffers] if stateful else buffers
-            return lambda: self._resumed(
-                parameters, [copied(t) for t in frozen] if stateful else frozen, stateful
-            )
+    def _current_parts(self) -> list[Any]:
+        submodules = filter(None, map(operator.itemgetter(SUBMODULES), self.attributes))
+        return [*values_of(self._parameter_tables), *(sub for table in submodules for sub in table.values())]
 
-        token = surroundings.set((*surroundings.get(), snapshot))
-        try:
-            yield
-        finally:
-            surroundings.reset(token)
-
-    @contextlib.contextmanager
-    def _resumed(self, parameters: list[Table], buffers: list[Table], stateful: bool) -> Iterator[None]:
-        with self.swapped(parameters, buffers), self.announced({}, parameters, buffers, stateful):
-            yield
-
-    def _sealed(self, params: Mapping[str, Tensor]) -> contextlib.AbstractContextManager[None]:
-        sealed: list[Any] = [_Sealed(slot, params) for slot in self.parameters]
-        return self.swapped(sealed, [slot.own for slot in self.buffers])
-
-    def _replaced(self, params: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
-        """The module's own parameters for which tracked ones stood in, under each of their names."""
-        own = dict(self.module.named_parameters(remove_duplicate=False))
-        replaced = {id(own[name]) for name, x in params.items() if name in own and is_tracked(x)}
-        return [(name, x) for name, x in own.items() if id(x) in replaced]
-
-    def _unwrap_attributes(self) -> None:
-        """A tensor that `forward` kept on the module would be a dead wrapper, which cannot be copied."""
-        for attributes in map(vars, self._modules):
-            if Tensor in map(type, attributes.values()):
-                attributes |= {
-                    k: without_dead_wrappers(x) for k, x in attributes.items() if type(x) is Tensor
-                }
+    def _current_buffer_entries(self) -> list[str]:
+        return list(itertools.chain.from_iterable(self._buffer_tables))
 
 
-class _Sealed(collections.UserDict[str, Any]):
-    """A module's own table, which refuses the entries that `params` stood in for."""
-
-    def __init__(self, slot: Slot, params: Mapping[str, Tensor]) -> None:
-        self.data = self.own = slot.own
-        self._names = {entry: name for entry, name in slot.names.items() if name in params}
-
-    def __getitem__(self, entry: str) -> Any:
-        if entry in self._names:
-            raise UsageError(
-                f"An autograd.Function's backward reads {self._names[entry]!r} from the module, which under "
-                'torch.func has its own parameters back by then. Pass `engine="autograd"`, or use '
-                "`gs.checkpoint` in its place."
-            )
-        return self.data[entry]
-
-
-def read(slots: list[Slot], tables: list[Table]) -> dict[str, Tensor]:
-    """The tensors in `tables`, by their names in the whole module."""
-    pairs = (
-        (slot.names.get(entry), x)
-        for slot, table in zip(slots, tables, strict=True)
-        for entry, x in table.items()
-    )
+def read(tables: Iterable[tuple[Slot, Table]]) -> dict[str, Tensor]:
+    """The tensors in each slot's table, by their names in the whole module."""
+    pairs = ((slot.names.get(entry), x) for slot, table in tables for entry, x in table.items())
     return {name: x for name, x in pairs if name is not None and x is not None}
 
 
-def copied(tensors: Mapping[str, Any]) -> Table:
-    return {name: x.clone() if isinstance(x, Tensor) else x for name, x in tensors.items()}
+def values_of(tables: Iterable[Table]) -> Iterable[Any]:
+    return itertools.chain.from_iterable(map(dict.values, tables))
+
+
+def is_same(first: list[Any], second: list[Any]) -> bool:
+    """Whether two lists hold the very same objects."""
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _own(module: nn.Module, kind: str) -> Table:
+    table = vars(module)[kind]
+    own: Table = getattr(table, "own", table)  # Inside a transform, a `Lookup` may stand in its place.
+    return own
 
 
 def _slots(module: nn.Module, kind: str) -> list[Slot]:
     slots, first_names = [], dict[int, str]()
     for prefix, sub in module.named_modules():
-        own = sub.__dict__[kind]
-        own = getattr(own, "own", own)  # Inside a transform, a `RecomputeParams` may stand in its place.
+        own = _own(sub, kind)
         names = {entry: f"{prefix}.{entry}" if prefix else entry for entry in own}
         names |= {
             entry: first_names.setdefault(id(x), names[entry]) for entry, x in own.items() if x is not None
@@ -165,3 +112,26 @@ def _slots(module: nn.Module, kind: str) -> list[Slot]:
         if names:
             slots.append(Slot(sub, kind, own, names))
     return slots
+
+
+def check_kinds(module: nn.Module) -> None:
+    """Raise if a submodule cannot run on other parameters than its own."""
+    for name, sub in module.named_modules():
+        where = repr(name) if name else "The module"
+        if isinstance(sub, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise UsageError(
+                f"{where} is a {type(sub).__name__}, which gradsync replaces. Use its `.module`."
+            )
+        if is_fully_sharded(sub):
+            raise UsageError(
+                f"{where} is under `fully_shard`, whose hooks gather its parameters and reduce its "
+                "gradients. Leave that out, and shard the parameters with `gs.distribute`."
+            )
+        if isinstance(sub, torch.jit.ScriptModule):
+            raise UsageError(
+                f"{where} is TorchScript, which cannot run on other parameters. Use the original."
+            )
+        if any(map(nn.parameter.is_lazy, sub.parameters(recurse=False))):
+            raise UsageError(
+                f"{where} is a lazy module that has no parameters yet. Call the model once first."
+            )

@@ -1,19 +1,22 @@
 """Modules as pure functions of their parameters."""
 
-import contextlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.scope import active_scopes, is_nested
+from gradsync._autodiff.module_calls import ModuleCalls
+from gradsync._autodiff.ownership import CALL_AGAIN, Ownership, ownership_of
+from gradsync._autodiff.scope import Scope, active_scopes, is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError, listing
-from gradsync._modules.binding import Binding, Table, copied, read
-from gradsync._modules.recompute import Recalls, Rewind, unrecalled
-from gradsync._torch.autograd import write_count
-from gradsync._torch.func import func_level
+from gradsync._modules.binding import Binding, check_kinds, read
+from gradsync._modules.call import ModuleCall, ScopeCalls, StatefulCall, StatelessCall
+from gradsync._modules.checks import check_leaves, check_names, with_hooks
+from gradsync._modules.recompute import copied, without_torch_checkpoints
+from gradsync._torch.autograd import bypassing_modes
+from gradsync._torch.clones import clone_each
 
 _T = TypeVar("_T")
 Tensors: TypeAlias = dict[str, Tensor]
@@ -39,7 +42,7 @@ def functional(module: nn.Module) -> tuple[Tensors, "Apply"]:
         ```
     """
     params = _trainable(module, "gs.functional")
-    return params, Apply(module, params)
+    return params, Apply(module, set(params))
 
 
 def functional_with_state(module: nn.Module) -> tuple[Tensors, Tensors, "ApplyWithState"]:
@@ -62,152 +65,161 @@ def functional_with_state(module: nn.Module) -> tuple[Tensors, Tensors, "ApplyWi
         ```
     """
     params = _trainable(module, "gs.functional_with_state")
-    return params, {name: x.detach() for name, x in module.named_buffers()}, ApplyWithState(module, params)
+    state = {name: x.detach() for name, x in module.named_buffers()}
+    return params, state, ApplyWithState(module, set(params), set(state))
 
 
 def _trainable(module: nn.Module, call: str) -> Tensors:
     if not isinstance(module, nn.Module):
         raise UsageError(f"{call} takes an nn.Module, but got a {type(module).__name__}.")
-    for name, sub in module.named_modules():
-        where = repr(name) if name else "The module"
-        if isinstance(sub, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            raise UsageError(
-                f"{where} is a {type(sub).__name__}, which gradsync replaces. Use its `.module`."
-            )
-        if isinstance(sub, torch.jit.ScriptModule):
-            raise UsageError(
-                f"{where} is TorchScript, which cannot run on other parameters. Use the original."
-            )
-        if any(map(nn.parameter.is_lazy, sub.parameters(recurse=False))):
-            raise UsageError(
-                f"{where} is a lazy module that has no parameters yet. Call the model once first."
-            )
-    return {name: x.detach() for name, x in module.named_parameters() if x.requires_grad}
+    check_kinds(module)
+    own = dict(module.named_parameters())
+    params = {name: x.detach() for name, x in own.items() if x.requires_grad}
+    ownership = ownership_of(module)
+    ownership.share(own, params)
+    ownership.handed_out.update(params)
+    return params
 
 
 class _Caller:
-    def __init__(self, module: nn.Module, params: Tensors) -> None:
-        self._binding = Binding(module)
-        self._recalls = Recalls(self._binding.parameters + self._binding.buffers)
-        self._needed, self._known = set(params), {name for name, _ in module.named_parameters()}
+    """What both kinds of `apply` share. A copy of one takes only the module and the names along."""
 
-    def _run(
-        self, fn: Callable[[Any], _T], params: Tensors, buffers: Tensors, stateful: bool
-    ) -> tuple[_T, Tensors]:
-        """`fn(module)`, and the buffers after it. With `stateful` it works on copies of them."""
-        binding = self._binding
-        check_names(params, self._needed, self._known, "params")
-        parameters = [slot.table(params) for slot in binding.parameters]
-        working = copied(buffers) if stateful else buffers
-        tables = [slot.table(working) for slot in binding.buffers]
-        if tracing.is_active:
-            with binding.swapped(parameters, tables):
-                return fn(binding.module), read(binding.buffers, tables)
-        with (
-            self._recalled(parameters, tables, buffers if stateful else None),
-            binding.swapped(parameters, tables),
-            binding.announced(params, parameters, tables, stateful),
-        ):
+    def __init__(self, module: nn.Module, names: set[str], state_names: Collection[str] = ()) -> None:
+        self._module, self._names, self._state_names = module, names, set(state_names)
+        self._binding: Binding | None = Binding(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_binding": None}
+
+    def _prepare(self, params: Tensors) -> tuple[Binding, Mapping[str, Tensor], ScopeCalls | None]:
+        """Check `params` against the module as it is now. Within a transform, once is enough for a tree."""
+        scopes = active_scopes()
+        if not scopes:
+            binding = self._current_binding()
+            with bypassing_modes():
+                return binding, self._checked(binding, params, None), None
+        calls = scopes[0].state(ScopeCalls)
+        if self._binding is None or self._binding not in calls.bindings:
+            self._binding = self._current_binding()
+            calls.admit(self._binding, scopes[0])
+        key = id(self), id(params), torch.is_grad_enabled()
+        if key not in calls.checked or calls.checked[key][1] != len(params):
+            with bypassing_modes():
+                self._checked(self._binding, params, scopes[0])
+            calls.checked[key] = params, len(params)
+        return self._binding, params, calls
+
+    def _current_binding(self) -> Binding:
+        if self._binding is None or not self._binding.is_current():
+            check_kinds(self._module)
+            self._binding = Binding(self._module)
+        return self._binding
+
+    def _checked(self, binding: Binding, params: Tensors, scope: Scope | None) -> Mapping[str, Tensor]:
+        own, ownership = binding.own_parameters, ownership_of(self._module)
+        check_names(params, self._names, own, "params")
+        check_leaves(params, scope)
+        ownership.check_edits(own, params)
+        if scope is not None:
+            scope.state(ModuleCalls).trees.append((self._module, params))
+        if not torch.is_grad_enabled():
+            return params
+        tracked = {name: x for name, x in params.items() if x is not None and x.requires_grad}
+        if tracked and scope is not None:
+            ownership.note_gradient(tracked)
+            _check_complete(ownership, params)
+        return with_hooks(params, tracked, ownership, scope)
+
+    def _run(self, call: ModuleCall, fn: Callable[[Any], _T], is_whole: bool) -> _T:
+        with call.running(is_whole):
             is_outside = torch.is_grad_enabled() and not is_nested()
-            output = unrecalled(lambda: fn(binding.module)) if is_outside else fn(binding.module)
-            return output, read(binding.buffers, tables)
+            output = without_torch_checkpoints(lambda: fn(self._module)) if is_outside else fn(self._module)
+        if names := call.replaced_parameters():
+            ownership_of(self._module).warn_once(
+                "replaced",
+                f"The module's forward pass assigns the parameter {listing(names, 3)}, which lasts only "
+                "until `apply` returns. Create parameters before gs.functional, and keep a value that "
+                "`forward` updates in a buffer, with `gs.functional_with_state`.",
+            )
+        return output
 
-    def _recalled(
-        self, parameters: list[Table], buffers: list[Table], before: Tensors | None
-    ) -> contextlib.AbstractContextManager[None]:
-        scopes, binding = active_scopes(), self._binding
-        if not scopes or func_level() or not torch.is_grad_enabled():
-            return contextlib.nullcontext()
-        if before is None:
-            return self._recalls.recording(scopes[0], parameters, [])
-        rewinds = [
-            Rewind(slot, slot.table(before), t) for slot, t in zip(binding.buffers, buffers, strict=True)
-        ]
-        return self._recalls.recording(scopes[0], parameters, rewinds)
+    def _traced(self, fn: Callable[[Any], _T], params: Tensors, buffers: Tensors) -> tuple[_T, Tensors]:
+        """`fn(module)` and its buffers, in steps that the compiler follows. An eager run did the checks."""
+        binding = self._binding
+        if binding is None:
+            raise UsageError("A copy of `apply` must run eagerly once before it is compiled.")
+        tables = [(slot, slot.table(buffers)) for slot in binding.buffers]
+        swaps = [(slot, slot.table(params)) for slot in binding.parameters] + tables
+        before, derived = [slot.module.__dict__[slot.kind] for slot, _ in swaps], binding.derived()
+        try:
+            for slot, table in swaps:
+                slot.module.__dict__[slot.kind] = table
+            return fn(self._module), read(tables)
+        finally:
+            for (slot, _), table in zip(swaps, before, strict=True):
+                slot.module.__dict__[slot.kind] = table
+            binding.restore_derived(derived)
 
 
 class Apply(_Caller):
-    """A module as a function of its parameters."""
-
-    def __init__(self, module: nn.Module, params: Tensors) -> None:
-        super().__init__(module, params)
-        self._harmless_modes: list[list[bool]] = []
+    """A module as a function of its parameters, as `gs.functional` returns it."""
 
     def __call__(self, params: Tensors, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(params, lambda module: module(*args, **kwargs))
+        return self._call(params, lambda module: module(*args, **kwargs), is_whole=True)
 
     def call(self, params: Tensors, fn: Callable[[Any], _T]) -> _T:
         """`fn(module)`, with `params` in place of the module's own."""
-        if not self._binding.buffers:
-            return self._run(fn, params, {}, False)[0]
-        own = self._binding.own_buffers()
-        modes = [slot.module.training for slot in self._binding.buffers]
-        is_trial = modes not in self._harmless_modes
-        if tracing.is_active:
-            if is_trial:
-                raise UsageError("A module with buffers must run eagerly once in each mode.")
-            return self._run(fn, params, own, False)[0]
+        return self._call(params, fn, is_whole=False)
 
-        # Some writes, such as BatchNorm's, leave no mark. So the first call in each mode works on copies.
-        counts = {name: write_count(x) for name, x in own.items()}
-        output, after = self._run(fn, params, own, is_trial)
-        if is_trial:
-            written = [name for name, x in after.items() if name not in own or _differs(x, own[name])]
-        else:
-            written = [
-                name for name, x in after.items() if x is not own.get(name) or write_count(x) != counts[name]
-            ]
-        if written:
+    def _call(self, params: Tensors, fn: Callable[[Any], _T], is_whole: bool) -> _T:
+        if tracing.is_active:
+            return self._traced(fn, params, {})[0]
+        call = StatelessCall(*self._prepare(params))
+        output = self._run(call, fn, is_whole)
+        if written := call.written_buffers():
             raise UsageError(
                 f"The module's forward pass writes the buffer {listing(written, 3)}, and that update would "
                 "be lost. Use `params, state, apply = gs.functional_with_state(module)` with "
                 "`has_state=True`, or put the module in eval mode."
             )
-        self._harmless_modes += [modes] * is_trial
         return output
 
 
 class ApplyWithState(_Caller):
-    """A module as a function of its parameters and buffers, which returns its new buffers too."""
-
-    def __init__(self, module: nn.Module, params: Tensors) -> None:
-        super().__init__(module, params)
-        self._state_needed = set(self._binding.own_buffers())
-        self._state_known = {name for slot in self._binding.buffers for name in slot.names.values()}
+    """A module as a function of its parameters and buffers, as `gs.functional_with_state` returns it."""
 
     def __call__(self, params: Tensors, state: Tensors, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensors]:
-        return self.call(params, state, lambda module: module(*args, **kwargs))
+        return self._call(params, state, lambda module: module(*args, **kwargs), is_whole=True)
 
     def call(self, params: Tensors, state: Tensors, fn: Callable[[Any], _T]) -> tuple[_T, Tensors]:
         """`fn(module)` and the new state, with `params` and `state` in place of the module's own."""
-        check_names(state, self._state_needed, self._state_known, "state")
-        return self._run(fn, params, state, True)
+        return self._call(params, state, fn, is_whole=False)
+
+    def _call(
+        self, params: Tensors, state: Tensors, fn: Callable[[Any], _T], is_whole: bool
+    ) -> tuple[_T, Tensors]:
+        if tracing.is_active:
+            return self._traced(fn, params, copied(state))
+        binding, leaves, calls = self._prepare(params)
+        check_names(state, self._state_names, binding.buffer_names, "state")
+        if len(state) < len(binding.buffer_names):  # A buffer that was added since joins the state.
+            state = binding.own_buffers() | dict(state)
+        tensors = {name: x for name, x in state.items() if isinstance(x, Tensor)}
+        working = dict(state) | dict(zip(tensors, clone_each(list(tensors.values())), strict=True))
+        call = StatefulCall(binding, leaves, calls, state, working)
+        output = self._run(call, fn, is_whole)
+        return output, read((slot, call.table(slot)) for slot in binding.buffers)
 
 
-def check_names(given: Any, needed: Collection[str], known: Collection[str], what: str) -> None:
-    """Raise unless `given` is a dict with all the `needed` names, and none but `known` ones."""
-    if not isinstance(given, Mapping):
-        raise UsageError(
-            f"Expected the module's {what}, a dict by name, but got a {type(given).__name__}. "
-            f"Pass the `{what}` that gs.functional or gs.functional_with_state returned."
-        )
-    names = set(given)
-    if names == needed:
+def _check_complete(ownership: Ownership, params: Tensors) -> None:
+    """Warn of trainable parameters that no tree has, since nothing would train them."""
+    own = ownership.parameters
+    if len(params) == len(own):
         return
-    missing, strays = sorted(set(needed) - names), sorted(names - set(known), key=str)
-    if missing or strays:
-        problems = [f"lacks {listing(missing)}"] * bool(missing)
-        problems += [f"has {listing(strays)}, which the module does not"] * bool(strays)
-        raise UsageError(
-            f"{what} {' and '.join(problems)}. Pass this module's own dict; if a tree holds several modules, "
-            "pass the right part of it."
+    names = [name for name, x in own.items() if x.requires_grad and name not in params]
+    if names := [name for name in names if name not in ownership.handed_out]:
+        ownership.warn_once(
+            "incomplete",
+            f"The module's {listing(names, 3)} was added or unfrozen after gs.functional, so it is not in "
+            f"`params` and gets no gradient. {CALL_AGAIN}",
         )
-
-
-def _differs(copy: Tensor, original: Tensor) -> bool:
-    if write_count(copy) or copy.shape != original.shape:
-        return True
-    if copy.is_meta:
-        return False
-    copy, original = torch.func.debug_unwrap(copy).to_dense(), original.to_dense()
-    return not bool(((copy == original) | (copy.isnan() & original.isnan())).all())

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,28 @@ def write_counts(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(write_count, tensors))
 
 
+def tensor_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """What `register_hook` has put on `tensor`, in order."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    """Whether `register_post_accumulate_grad_hook` has put a hook on `tensor`."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def any_has_hooks(tensors: Collection[Tensor]) -> bool:
+    """Whether one of `tensors` has a hook of either kind."""
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return any(any(map(operator.attrgetter(kind), tensors)) for kind in kinds)
+
+
+def bypassing_modes() -> contextlib.AbstractContextManager[None]:
+    """Hide bookkeeping from any `TorchFunctionMode`, which would take it for part of the user's function."""
+    bypass: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
+    return bypass
+
+
 def next_node_number() -> int:
     """The number that autograd will give to the next node that this thread records."""
     return int(_C._autograd._get_sequence_nr())
@@ -34,7 +56,7 @@ def next_node_number() -> int:
 
 def node_number(tensor: Tensor) -> int:
     """The number of the node that made `tensor`, at the innermost level that recorded one; -1 for a leaf."""
-    with _C.DisableTorchFunction():  # A mode may answer for another tensor.
+    with bypassing_modes():  # An active mode could swap in another tensor.
         while tensor.grad_fn is None and is_wrapper(tensor):
             tensor = _C._functorch.get_unwrapped(tensor)
         return -1 if tensor.grad_fn is None else number_of(tensor.grad_fn)
@@ -49,6 +71,11 @@ def running_node() -> tuple[int, int] | None:
     """Inside a backward pass: the pass's id, and the number of the node that it is running."""
     node = _C._current_autograd_node()
     return None if node is None else (_C._current_graph_task_id(), number_of(node))
+
+
+def is_running_function() -> bool:
+    """Whether the node that a backward pass is running stands for an `autograd.Function`."""
+    return is_function(_C._current_autograd_node())
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:

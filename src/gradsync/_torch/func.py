@@ -1,6 +1,6 @@
 """The levels and tensor wrappers of `torch.func`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,12 @@ def func_level() -> int:
     return int(_C._functorch.maybe_current_level() or 0)
 
 
+def is_batching() -> bool:
+    """Whether `torch.vmap` encloses the caller."""
+    layers = _C._functorch.get_interpreter_stack() or ()
+    return any(layer.key() == _C._functorch.TransformType.Vmap for layer in layers)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether `tensor` belongs, or belonged, to a `torch.func` transform."""
     return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
@@ -24,6 +30,15 @@ def without_dead_wrappers(tensor: Tensor) -> Tensor:
     while _C._functorch.is_dead_tensor_wrapper(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def unwrapped(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The plain tensors that hold the values of `tensors`."""
+    has_wrapper, unwrap = _C._functorch.is_functorch_wrapped_tensor, _C._functorch.get_unwrapped
+    plain = list(tensors)
+    while any(map(has_wrapper, plain)):
+        plain = [unwrap(x) if has_wrapper(x) else x for x in plain]
+    return plain
 
 
 def is_tracked(tensor: Tensor) -> bool:

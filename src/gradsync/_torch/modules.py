@@ -1,9 +1,11 @@
 """Where a module keeps its tensors."""
 
-from torch import nn
+from typing import Any
 
-PARAMETERS, BUFFERS = "_parameters", "_buffers"
-"""The entries of a module's `__dict__` in which it looks up its own parameters and buffers."""
+from torch import Tensor, nn
+
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+"""The entries of a module's `__dict__` in which it looks up its own parameters, buffers and submodules."""
 
 
 def derived_attributes(module: nn.Module) -> list[str]:
@@ -18,3 +20,13 @@ def derived_attributes(module: nn.Module) -> list[str]:
 def only_records_statistics(module: nn.Module) -> bool:
     """Whether `module` is one of torch's norms, whose output never depends on what they write."""
     return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard`, or the older FullyShardedDataParallel, manages `module`."""
+    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in vars(module)[SUBMODULES]
+
+
+def point_shard(parameter: Any, shard: Tensor) -> None:
+    """Give a `DTensor` another local shard. Assigning to its `.data` would keep the old one."""
+    parameter._local_tensor = shard

@@ -1,0 +1,213 @@
+"""Noticing when a module and the tree that `gs.functional` made of it stop describing one model.
+
+[Note: who owns the parameters]
+
+The tree starts out in the module's memory. From there, a program goes one of two ways:
+
+- A `torch.optim` optimizer writes that memory, and the tree follows. This breaks if the module gets other
+  memory (`.to()`, `vector_to_parameters`, a new layer), or if the tree is a copy.
+- `gs.optimizer` makes new trees, and the module is *left behind* until `gs.assign_params`. This breaks if the
+  program goes on using or editing the module.
+
+Neither a reference model nor perturbed parameters are a fault, so a tree that merely differs from its module
+gets no warning. On a steady step, each check compares two lists of addresses or write counts.
+"""
+
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradsync._errors import listing, warn
+from gradsync._torch.autograd import write_count, write_counts
+from gradsync._torch.func import unwrapped
+from gradsync._tree.distributed import is_distributed
+
+CALL_AGAIN = "Call `gs.functional` again after changing the module, and use the new `params`."
+
+
+class _Copy(NamedTuple):
+    """A leaf outside the module's memory, at which a gradient was taken."""
+
+    name: str
+    storage: weakref.ref[torch.UntypedStorage]
+    writes: int
+
+
+class Ownership:
+    """What is known about one module's parameters, and about the trees that have stood in for them."""
+
+    def __init__(self) -> None:
+        self.parameters: Mapping[str, Tensor] = {}
+        """The module's own, when it was last seen."""
+        self.handed_out: set[str] = set()
+        """The names that have been in a tree."""
+        self.was_left_behind = False
+        self._addresses: dict[str, int] = {}
+        self._writes: list[int] = []
+        """The module's write counts at the last `assign_grads`, or since it has been left behind."""
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The memory that the module has shared with a tree, now or in the past."""
+        self._tree: dict[str, int] = {}
+        """The addresses of the latest tree that was shared or differentiated."""
+        self._frozen: dict[int, str] = {}
+        """The leaves of that tree, by address, whose parameters were frozen."""
+        self._is_stepped = False
+        """Whether `gs.optimizer` has moved that tree away from the module."""
+        self._takes_grads = False
+        self._copy: _Copy | None = None
+        """The first copy that was differentiated since the last `assign_grads`."""
+        self._earlier_copy: _Copy | None = None
+        self._was_shared = False
+        """Whether the module's own memory was differentiated since the last `assign_grads`."""
+        self._warned: set[str] = set()
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warn(message)
+
+    def share(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
+        """A tree with `names` now shares the module's memory."""
+        self._see(parameters)
+        self._tree = {name: self._addresses[name] for name in names if self._addresses[name]}
+        self._storages.update(parameters[name].untyped_storage() for name in self._tree)
+        self._is_stepped, self._frozen = False, {}
+
+    def check_edits(self, parameters: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> None:
+        """Warn if the module was given values that `params` lacks, since it was last seen."""
+        own = list(parameters.values())
+        now = dict(zip(parameters, addresses(own), strict=True))
+        if now == self._addresses and not (self._is_stepped and write_counts(own) != self._writes):
+            self.parameters = parameters
+            return
+        edited = {name for name, address in self._addresses.items() if now.get(name) != address}
+        if self._is_stepped:
+            counts = dict(zip(self._addresses, self._writes, strict=True))
+            edited.update(name for name, x in parameters.items() if write_count(x) != counts.get(name))
+        self._see(parameters)
+        names = [name for name in parameters if name in edited and name in params and now[name]]
+        if lost := [name for name in names if not _has_values(params[name], parameters[name])]:
+            self.warn_once(
+                "apart",
+                f"The module's {listing(lost, 3)} changed after gs.functional, but `params` still has other "
+                f"values, so the change has no effect. {CALL_AGAIN} To put values into the module for "
+                "sampling, use `gs.assign_params`.",
+            )
+
+    def note_gradient(self, tracked: Mapping[str, Tensor]) -> None:
+        """A gradient is being taken at the leaves `tracked`."""
+        leaves, own = unwrapped(tracked.values()), self.parameters
+        self._tree = tree = dict(zip(tracked, addresses(leaves), strict=True))
+        self._frozen = {address: name for name, address in tree.items() if not own[name].requires_grad}
+        if tree.items() <= self._addresses.items():
+            self._was_shared, self._is_stepped = True, False
+        elif self._copy is None:
+            name, leaf = next(
+                p for p in zip(tree, leaves, strict=True) if tree[p[0]] != self._addresses[p[0]]
+            )
+            if tree[name] and self._addresses[name]:
+                self._copy = _Copy(name, weakref.ref(leaf.untyped_storage()), write_count(leaf))
+                self.was_left_behind |= not self._takes_grads
+
+    def note_assigned_grads(self, parameters: Mapping[str, Tensor]) -> None:
+        """Warn if the gradients come from a tree that does not follow the module's optimizer."""
+        copy, earlier, known, writes = self._copy, self._earlier_copy, self._addresses, self._writes
+        was_shared, self._was_shared = self._was_shared, False
+        self._earlier_copy, self._copy, self._takes_grads, self._is_stepped = copy, None, True, False
+        self._see(parameters)
+        # A compiled step does not run `apply`, so only this check sees the module get other memory.
+        stale = [name for name in self._tree if known.get(name) != self._addresses.get(name)]
+        if copy and not was_shared and (storage := copy.storage()) is not None:
+            stood_still = earlier and earlier.storage() is storage and earlier.writes == copy.writes
+            if storage in self._storages or (stood_still and writes != self._writes):
+                stale.append(copy.name)
+        if stale:
+            self.warn_once(
+                "apart",
+                f"These gradients were taken at a {stale[0]!r} that does not share memory with the module's, "
+                "so it will not follow the optimizer and the loss will not move. `params` is a copy, or the "
+                f"module was since moved, cast or pointed at other values. {CALL_AGAIN}",
+            )
+
+    @property
+    def takes_grads(self) -> bool:
+        """Whether `gs.assign_grads` has filled the module."""
+        return self._takes_grads
+
+    def note_update(self, grads: Mapping[int, Tensor | None], in_place: bool) -> None:
+        """`gs.optimizer` is moving the leaves at these addresses."""
+        if not self._tree or not all(self._tree.values()) or not grads.keys() >= set(self._tree.values()):
+            return
+        if not self._is_stepped and not (in_place and self._tree.items() <= self._addresses.items()):
+            self._is_stepped = self.was_left_behind = True
+            self._writes = write_counts(list(self.parameters.values()))
+        if "frozen" in self._warned:
+            return
+        frozen = {name: grads[address] for address, name in self._frozen.items()}
+        if names := [name for name, grad in frozen.items() if grad is not None and _is_nonzero(grad)]:
+            self.warn_once(
+                "frozen",
+                f"The module's {listing(names, 3)} was frozen after gs.functional, but it is still in "
+                f"`params`, so the optimizer keeps training it. {CALL_AGAIN}",
+            )
+
+    def check_direct_use(self, used: Mapping[int, bool]) -> None:
+        """Warn if a loss computed with parameters that were left behind.
+
+        `used` tells, by the id of each tensor, whether grad mode was on. A tree that is updated by hand
+        looks like a perturbed one, so in that case a use under `no_grad` counts as a reference model.
+        """
+        seems_behind = not self._takes_grads and not self._tree.items() <= self._addresses.items()
+        if not self._is_stepped and not seems_behind:
+            return
+        pairs = ((name, id(x)) for name, x in self.parameters.items() if self._addresses[name])
+        names = [n for n, key in pairs if n in self._tree and key in used and (self._is_stepped or used[key])]
+        if names:
+            self.warn_once(
+                "behind",
+                f"The loss uses {listing(names, 3)} directly from a module that still has its old values, "
+                "since only `params` has been updated. Call `apply(params, ...)` in place of the module, or "
+                "bring it up to date with `gs.assign_params`.",
+            )
+
+    def _see(self, parameters: Mapping[str, Tensor]) -> None:
+        own = list(parameters.values())
+        self.parameters, self._writes = parameters, write_counts(own)
+        self._addresses = dict(zip(parameters, addresses(own), strict=True))
+
+
+owners: weakref.WeakKeyDictionary[nn.Module, Ownership] = weakref.WeakKeyDictionary()
+"""The modules whose parameters have been handed out as a tree."""
+
+
+def ownership_of(module: nn.Module) -> Ownership:
+    if module not in owners:
+        owners[module] = Ownership()
+    return owners[module]
+
+
+def note_update(params: Sequence[Tensor], grads: Sequence[Tensor | None], in_place: bool) -> None:
+    """Tell the modules that a functional optimizer is about to move `params` by `grads`."""
+    by_address = dict(zip(addresses(params), grads, strict=True))
+    for ownership in list(owners.values()):
+        ownership.note_update(by_address, in_place)
+
+
+def addresses(tensors: Collection[Any]) -> list[int]:
+    """Where each tensor's values start in memory. It is 0 if they have no one place, as in a `DTensor`."""
+    try:
+        return list(map(Tensor.data_ptr, tensors))
+    except (RuntimeError, TypeError):
+        return [0] if len(tensors) == 1 else [address for x in tensors for address in addresses([x])]
+
+
+def _has_values(leaf: Tensor, parameter: Tensor) -> bool:
+    [leaf] = unwrapped([leaf])
+    return leaf.shape == parameter.shape and torch.equal(leaf.detach().to(parameter), parameter.detach())
+
+
+def _is_nonzero(grad: Tensor) -> bool:
+    return not is_distributed(grad) and bool(grad.any())
