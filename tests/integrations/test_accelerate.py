@@ -162,6 +162,10 @@ def plain_backward(accelerator, net, optimizer, rows):
     loss_of(net, rows).backward()
 
 
+def plain_backward_with_equal_norms(accelerator, net, optimizer, rows):
+    net[0].bias[accelerator.process_index].backward()
+
+
 def only_under_no_sync(accelerator, net, optimizer, rows):
     with accelerator.no_sync(net):
         accelerator.backward(loss_of(net, rows))
@@ -182,7 +186,13 @@ def a_parameter_outside_the_model(accelerator, net, optimizer, rows):
 
 @pytest.mark.parametrize(
     "mistake",
-    [plain_backward, only_under_no_sync, plain_backward_into_synced_tensors, a_parameter_outside_the_model],
+    [
+        plain_backward,
+        plain_backward_with_equal_norms,
+        only_under_no_sync,
+        plain_backward_into_synced_tensors,
+        a_parameter_outside_the_model,
+    ],
 )
 def test_an_unsynced_step_is_an_error_even_with_an_unprepared_optimizer(accelerate_ranks, mistake):
     def job(world):
@@ -192,6 +202,19 @@ def test_an_unsynced_step_is_an_error_even_with_an_unprepared_optimizer(accelera
         mistake(accelerator, net, optimizer, ROWS.chunk(2)[world.rank])
         with pytest.raises(gs.ReplicaError, match=r"SGD stepped .* not synced.*accelerator\.backward"):
             optimizer.step()
+
+    accelerate_ranks(2, job)
+
+
+def test_a_plain_backward_after_the_sync_is_an_error_at_the_next_one(accelerate_ranks):
+    def job(world):
+        accelerator, rows = Accelerator(cpu=True), ROWS.chunk(2)[world.rank]
+        net = prepare(accelerator, make_net())
+        accelerator.backward(loss_of(net, rows))
+        loss_of(net, rows).backward()
+        make_optimizer(net.parameters()).step()
+        with pytest.raises(gs.ReplicaError):
+            accelerator.backward(loss_of(net, rows))
 
     accelerate_ranks(2, job)
 

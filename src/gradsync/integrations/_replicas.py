@@ -95,19 +95,20 @@ def _after_step(optimizer: Optimizer) -> None:
     grads = [x.grad for x in parameters if x.grad is not None]
     # A gradient that is zeroed in place keeps its id, so a second step on one sync is suspect too.
     if optimizer in _stepped_since_sync or any(id(grad) not in _synced_grads for grad in grads):
-        _compare_ranks(optimizer, parameters, grads)
+        _compare_ranks(optimizer, parameters + grads)
     _stepped_since_sync.add(optimizer)
     for model in stepped:
         if _replicas[model]:
             broadcast_buffers(model)
 
 
-@torch.no_grad()
-def _compare_ranks(optimizer: Optimizer, parameters: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-    """Compare two norms, because hashing the tensors would copy all of them to the host."""
-    norms = {"parameters": gs.global_norm(parameters), "gradients": gs.global_norm(grads)}
+def _compare_ranks(optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
+    # Given the tensors, gs.check_replicas would copy them all to the host. A wrapping sum of their bits is
+    # taken on the device, and does not depend on the order of the additions.
+    bits = (x.detach().to_dense().contiguous().view(-1).view(torch.int16) for x in tensors)
+    checksum = hash(tuple(int(words.sum(dtype=torch.int16)) for words in bits))
     try:
-        gs.check_replicas({name: norm.item() for name, norm in norms.items()})
+        gs.check_replicas({"the optimizer's step": checksum})
     except gs.ReplicaError as error:
         raise gs.ReplicaError(
             f"{type(optimizer).__name__} stepped on gradients that were not synced, so the ranks now differ. "
