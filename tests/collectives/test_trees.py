@@ -1,11 +1,15 @@
 """The collectives, on their own and inside a loss."""
 
+import traceback
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
 from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn, refused
+from tests.step.test_devices import fake_world  # noqa: F401
 
 
 def test_all_sum_is_one_all_reduce_and_exact_for_integers(ranks):
@@ -179,3 +183,55 @@ def test_a_collective_of_constants_is_a_constant(ranks, engine):
         return grads
 
     assert_exact(ranks(2, work)[0], plain_grad(lambda p: fn(p, x, labels, lambda n: n).total / 2, params))
+
+
+def test_a_slice_that_one_rank_owns_gets_the_world_size_times_its_gradient(ranks, engine):
+    params, x = {"centres": randn(5, 3)}, randn(4, 3)
+
+    def loss(p, total):
+        return total((x @ p["centres"].T).exp().sum(1)).log().mean()
+
+    def work(world):
+        grads = gs.grad(loss, sync=False, engine=engine)(gs.shard(params), gs.all_sum)
+        return gs.all_gather({"centres": grads["centres"] / world.size})
+
+    assert_exact(ranks(3, work)[0], plain_grad(lambda p: loss(p, lambda sums: sums), params))
+
+
+def test_a_steady_collective_reads_no_flag_on_the_host(ranks, engine):
+    def work(world):
+        def fn(w):
+            mean = gs.all_mean({"h": gs.Mean(w.sin(), 3), "rows": 3})["h"]
+            with torch.no_grad():
+                scale = gs.all_sum(torch.ones(2))
+            return gs.checkpoint(gs.all_sum, mean * scale).sum()
+
+        readers, read = [], torch.Tensor.tolist
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                torch.Tensor, "tolist", lambda x: (readers.append(traceback.extract_stack()[-2]), read(x))[1]
+            )
+            gs.grad(fn, engine=engine)(torch.ones(2))
+            steady = [frame for frame in readers if "_collectives/differentiable" in frame.filename]
+            gs.grad(lambda w: gs.all_sum(torch.ones(2)) @ w, engine=engine)(torch.ones(2))
+        return len(steady), sum("_collectives/differentiable" in frame.filename for frame in readers)
+
+    assert ranks(2, work) == [(0, 1)] * 2  # Only a constant makes a rank ask about the others' inputs.
+
+
+@pytest.mark.usefixtures("fake_world")
+def test_float32_input_makes_no_float64_and_no_blocking_copy_on_a_device():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.is_meta:
+                assert result.dtype != torch.float64, func
+                from_host = any(isinstance(x, torch.Tensor) and x.is_cpu for x in args)
+                assert not from_host or kwargs.get("non_blocking"), func
+            return result
+
+    loss, on_host = torch.ones((), device="meta"), torch.tensor(2.0)
+    tree = {"a": gs.Mean(loss, loss.long()), "b": gs.Mean.of(loss, on_host), "c": on_host, "d": 0.5, "e": 1}
+    with Watch():
+        means, sums = gs.all_mean(tree), gs.all_sum([loss, on_host, 0.5])
+    assert {(x.device.type, x.dtype) for x in (*means.values(), *sums)} == {("meta", torch.float32)}

@@ -112,7 +112,7 @@ def _under_autograd(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) 
                 return fn(*args)
 
     with torch_checkpoints(None) as refusal:
-        return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False)
+        return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
 
 
 def _under_func(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> Any:

@@ -8,9 +8,19 @@ import torch
 from torch import Tensor
 
 
+def devices_in_use() -> list[torch.device]:
+    """Every device of the accelerator, or the CPU if there is none or asking would start it up."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None:
+        module = torch.get_device_module(accelerator)
+        if not hasattr(module, "is_initialized") or module.is_initialized():  # MPS needs no starting.
+            return [torch.device(accelerator.type, index) for index in range(module.device_count())]
+    return [torch.device("cpu")]
+
+
 def generator_states(device: torch.device) -> list[Tensor]:
     """The states of the CPU's generator and of `device`'s."""
-    return [torch.get_rng_state(), *(module.get_rng_state(device) for module in _modules(device))]
+    return [torch.get_rng_state(), *(module.get_rng_state(device) for module in _device_modules(device))]
 
 
 @contextlib.contextmanager
@@ -18,17 +28,18 @@ def keeping_generators(device: torch.device, start: list[Tensor] | None = None) 
     """Leave the generators as they were found. Inside, they begin from `start` if it is given."""
     before = generator_states(device)
     try:
-        _set(device, start or before)
+        _set_states(device, start or before)
         yield
     finally:
-        _set(device, before)
+        _set_states(device, before)
 
 
-def _set(device: torch.device, states: list[Tensor]) -> None:
+def _set_states(device: torch.device, states: list[Tensor]) -> None:
     torch.set_rng_state(states[0])
-    for module in _modules(device):
+    for module in _device_modules(device):
         module.set_rng_state(states[1], device)
 
 
-def _modules(device: torch.device) -> list[Any]:
+def _device_modules(device: torch.device) -> list[Any]:
+    """The module, such as `torch.cuda`, that holds the generator of `device`, if it has one of its own."""
     return [] if device.type in ("cpu", "meta") else [torch.get_device_module(device)]

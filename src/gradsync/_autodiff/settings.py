@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.backends import cuda, cudnn
 
-from gradsync._autodiff.generators import generator_states, keeping_generators
+from gradsync._autodiff.generators import devices_in_use, generator_states, keeping_generators
 
 # Despite their module, the attention switches hold for the CPU too.
 _SWITCHES = (
@@ -22,19 +22,19 @@ class Settings:
     """The random generators, autocast modes, attention back ends and cuDNN switch, as they are now."""
 
     def __init__(self) -> None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        self._device = accelerator or torch.device("cpu")
-        self._generators = generator_states(self._device)
+        self._generators = {device: generator_states(device) for device in devices_in_use()}
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {"cpu", self._device.type}
+            for kind in {"cpu", *(device.type for device in self._generators)}
         ]
         self._switches = _read_switches()
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Put these settings in force, and afterwards the ones that were found."""
-        with keeping_generators(self._device, self._generators), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            for device, states in self._generators.items():
+                stack.enter_context(keeping_generators(device, states))
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
             stack.callback(_set_switches, _read_switches())

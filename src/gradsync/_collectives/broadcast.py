@@ -10,9 +10,11 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from gradsync._collectives.shard_hashes import shard_verdicts
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import fingerprint
+from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import reject_hidden_tensors
 from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten, path_order
 from gradsync._wire.copies import copy_bytes, copy_tensors
@@ -25,6 +27,12 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
         raise UsageError(f"src is {src!r}, but the ranks of the group are 0 to {channel.size - 1}.")
     leaves, structure = flatten(tree)
     positions = _positions(leaves, structure, "gs.broadcast")
+    for name, index in positions.items():
+        if is_distributed(leaves[index]):
+            raise UsageError(
+                f"gs.broadcast got a DTensor for {name}, of which no one rank need hold the whole. Broadcast "
+                "first, and then call `gs.distribute`."
+            )
     tensors = [index for index in positions.values() if isinstance(leaves[index], Tensor)]
     others = {name: index for name, index in positions.items() if not isinstance(leaves[index], Tensor)}
     # Whatever may raise on the source alone comes before the ranks commit to the copies.
@@ -53,9 +61,11 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
 
 
 def check_tree(tree: Tree, channel: Channel) -> None:
+    """Raise unless every rank has the same leaves. A shard is compared with other copies of that shard."""
     leaves, structure = flatten(tree)
     named = {name: leaves[i] for name, i in _positions(leaves, structure, "gs.check_replicas").items()}
     described = {name: _describe(leaf) for name, leaf in named.items()}
+    named |= shard_verdicts(named, channel)
     hashes = {name: _fingerprint(leaf) for name, leaf in named.items()} if channel.size > 1 else {}
     Exchange("gs.check_replicas", described, channel.wire_device()).meet(channel, hashes)
 

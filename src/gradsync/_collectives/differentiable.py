@@ -19,7 +19,7 @@ from gradsync._autodiff.side_chains import open_chains
 from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece
 from gradsync._errors import UsageError
-from gradsync._torch.func import func_level, is_tracked
+from gradsync._torch.func import at_level, func_level, is_tracked
 from gradsync._torch.transforms import OutsideTransforms, is_forward_mode, plain_value
 from gradsync._tree.leaves import is_inexact
 from gradsync._wire.tensors import Collective, Operation, Reply, sum_with_flags
@@ -123,7 +123,8 @@ def _attach(
         return results
 
     chains = open_chains(scopes) if torch.is_grad_enabled() else []
-    tokens = [chain.token for chain in chains]
+    latest = [chain.token for chain in chains]
+    tokens = [at_level(token, func_level()) for token in latest]  # A jvp runs beneath later transforms.
     if not chains and not func_level() and torch.is_grad_enabled() and not is_forward_mode():
         # Only another rank's input may require grad, and the node must be recorded here too.
         tokens = [torch.zeros((), device="cpu", requires_grad=True)]
@@ -132,7 +133,7 @@ def _attach(
     outputs = _Attached.apply(link, *[inputs[index] for index in live], *tokens)
     for index, output in zip(live, outputs, strict=False):
         results[index] = output
-    for chain, before, token in zip(chains, tokens, outputs[len(live) :], strict=False):
+    for chain, before, token in zip(chains, latest, outputs[len(live) :], strict=False):
         # A jvp has meanwhile put the collective of the tangents on the chain.
         chain.token = token if chain.token is before else token + chain.token
     return results
@@ -157,18 +158,17 @@ class _Link:
         kinds: Sequence[_Kind],
         place: _Place,
     ) -> list[Tensor | None]:
-        """Run `operation` on gradients or tangents. `kinds` describes the zeros that stand for a `None`."""
-        present = [x is not None for x in given]
-        tensors = [
-            torch.zeros(shape, dtype=dtype, device=device) if x is None else x
-            for x, (shape, dtype, device) in zip(given, kinds, strict=True)
-        ]
+        """Run `operation` on gradients or tangents. The tokens, which come last, get none."""
+        count = len(collective.names)
+        present = [x is not None for x in given[:count]]
+        tensors = list(map(_or_zeros, given[:count], kinds))
         reply = _send(collective, operation, tensors, present, self.scopes, place)
         found = _on_any_rank(collective, tensors, present, reply.flags)
         is_recorded = torch.is_grad_enabled() or is_forward_mode()
         results = _attach(collective, tensors, reply, [is_recorded and flag for flag in found], self.scopes)
         # Where no rank had a derivative the path stays cut, since zeros could turn into NaN further on.
-        return [x if flag else None for x, flag in zip(results, found, strict=True)]
+        derivatives = [x if flag else None for x, flag in zip(results, found, strict=True)]
+        return derivatives + [None] * (len(given) - count)
 
 
 class _Attached(torch.autograd.Function):
@@ -184,22 +184,25 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.link = inputs[0]
-        count = len(ctx.link.collective.names)
-        ctx.inputs = [(x.shape, x.dtype, x.device) for x in inputs[1 : 1 + count]]
-        ctx.outputs = [(x.shape, x.dtype, x.device) for x in output[:count]]
+        ctx.inputs = [(x.shape, x.dtype, x.device) for x in inputs[1:]]
+        ctx.outputs = [(x.shape, x.dtype, x.device) for x in output]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        link, count = ctx.link, len(ctx.outputs)
+        link = ctx.link
         call = f"a backward pass through {link.collective.call}"
         collective = link.collective._replace(call=call, remarks=())
-        found = link.send_derivatives(collective, link.vjp, grads[:count], ctx.outputs, in_backward_pass)
-        return None, *found, *[None] * (len(grads) - count)
+        return None, *link.send_derivatives(collective, link.vjp, grads, ctx.outputs, in_backward_pass)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        link, count = ctx.link, len(ctx.inputs, in_piece)
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        link = ctx.link
         collective = link.collective._replace(call=f"a jvp of {link.collective.call}")
-        found = link.send_derivatives(collective, link.jvp, tangents[:count], ctx.inputs, in_piece)
-        return *found, *[None] * (len(tangents) - count)
+        found = link.send_derivatives(collective, link.jvp, tangents, ctx.inputs, in_piece)
+        return tuple(map(_or_zeros, found, ctx.outputs))  # Forward mode takes no `None`.
+
+
+def _or_zeros(x: Tensor | None, kind: _Kind) -> Tensor:
+    shape, dtype, device = kind
+    return torch.zeros(shape, dtype=dtype, device=device) if x is None else x

@@ -14,10 +14,10 @@ class Rows:
         """`otherwise` says what to do with a batch that has no single number of rows."""
         self._leaves, self._structure = flatten(batch, _is_strings)
         reject_hidden_tensors(self._leaves, self._structure, "the batch")
-        paths = self._structure.paths
-        first = {
-            len(x): path for path, x in zip(paths[::-1], self._leaves[::-1], strict=True) if _has_rows(x)
-        }
+        first: dict[int, str] = {}  # For each number of rows, the first leaf that has it.
+        for path, leaf in zip(self._structure.paths, self._leaves, strict=True):
+            if _has_rows(leaf):
+                first.setdefault(len(leaf), path)
         if len(first) != 1:
             found = ", ".join(f"{path!r} has {rows}" for rows, path in first.items())
             problem = f"leaves disagree on the number of rows: {found}" if first else "leaves have no rows"
@@ -25,11 +25,16 @@ class Rows:
         [self.count] = first
 
     def part(self, index: int, parts: int) -> tuple[Tree, int]:
-        """Part `index` of `parts`, cut as `tensor_split` cuts, and its number of rows."""
-        size, extra = divmod(self.count, parts)
-        start, rows = index * size + min(index, extra), size + (index < extra)
-        leaves = [leaf[start : start + rows] if _has_rows(leaf) else leaf for leaf in self._leaves]
-        return self._structure.unflatten(leaves), rows
+        """Part `index` of `parts`, and its number of rows."""
+        rows = rows_of_part(self.count, index, parts)
+        leaves = [leaf[rows] if _has_rows(leaf) else leaf for leaf in self._leaves]
+        return self._structure.unflatten(leaves), rows.stop - rows.start
+
+
+def rows_of_part(count: int, index: int, parts: int) -> slice:
+    """Which of `count` rows go to part `index` of `parts`. It cuts as `torch.tensor_split` does."""
+    size, extra = divmod(count, parts)
+    return slice(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
 
 
 def _is_strings(node: Any) -> bool:
