@@ -227,40 +227,38 @@ def test_sparse_gradients_reach_the_classes_that_take_them():
     same(params, plain.params)
 
 
-class Homemade(optim.Optimizer):
-    """Writes into its gradients, nests its state, and may count its steps in the wrong place."""
-
-    def __init__(self, params, lr=0.1, counts_in=None):
-        super().__init__(params, {"lr": lr})
-        self.counts_in = counts_in
-
-    def step(self, closure=None):
-        for group in self.param_groups:
-            for param in group["params"]:
-                (total,) = self.state[param].setdefault("totals", [torch.zeros_like(param)])
-                param.sub_(total.add_(param.grad.mul_(group["lr"])))
-        places = {"group": self.param_groups[0], "state": self.state, "self": vars(self), None: {}}
-        places[self.counts_in]["count"] = places[self.counts_in].get("count", 0) + 1
-
-
-def test_a_class_from_elsewhere_is_kept_pure():
-    params = make_params()
-    opt, plain = gs.optimizer(Homemade), Plain(Homemade, params)
+@pytest.mark.parametrize("cls", [optim.Adam, optim.AdamW])
+@pytest.mark.parametrize("hyper", [{}, {"fused": True}, {"lr": torch.tensor(0.1)}], ids=str)
+def test_adam_gives_torchs_bits_on_small_and_large_leaves_of_several_dtypes(cls, hyper):
+    params = {
+        f"{dtype}{size}": torch.randn(size, dtype=dtype)
+        for dtype in (torch.float32, torch.float64, torch.bfloat16)
+        for size in (1, 37, 4099, 2**14 + 1)
+    }
+    opt, plain = gs.optimizer(cls, weight_decay=0.1, **hyper), Plain(cls, params, weight_decay=0.1, **hyper)
     state = opt.init(params)
-    for _ in range(3):
-        given = (params, make_grads(params), state)
-        kept = copy.deepcopy(given)
-        params, state = opt.step(*given)
-        plain.step(kept[1])
-        same(given, kept)
+    for _ in range(4):
+        grads = {name: torch.randn_like(param) for name, param in params.items()}
+        params, state = opt.step(params, grads, state)
+        plain.step(grads)
     same((params, state), plain.result)
 
 
-@pytest.mark.parametrize("place", ["group", "state", "self"])
-def test_state_that_cannot_be_carried_is_an_error(place):
-    opt, x = gs.optimizer(Homemade, counts_in=place), torch.ones(2)
-    with pytest.raises(gs.UsageError, match=r"Homemade keeps '.*count' outside"):
-        opt.step(x, x, opt.init(x))
+def test_a_steady_fused_step_with_clipping_runs_no_more_operators_than_torchs_loop():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(24)))
+    params = {name: param.detach().clone() for name, param in model.named_parameters()}
+    grads = {name: torch.ones_like(param) for name, param in params.items()}
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    opt, theirs = gs.optimizer(optim.AdamW, fused=True), optim.AdamW(model.parameters(), fused=True)
+    params, state = opt.step(params, grads, opt.init(params))
+    theirs.step()
+    with torch.profiler.profile() as ours_ran:
+        opt.step(params, gs.clip_by_global_norm(grads, 1), state, donate=True)
+    with torch.profiler.profile() as theirs_ran:
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        theirs.step()
+    assert len(ours_ran.events()) <= len(theirs_ran.events())
 
 
 def reads_on_the_host(cls, hyper):

@@ -3,16 +3,18 @@
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
-from gradsync._torch.foreach import copy_each
 from gradsync._torch.func import func_level
-from gradsync._tree.leaves import is_inexact, reject_hidden_tensors, widened
-from gradsync._tree.structure import Tree, flatten
+from gradsync._torch.optim import multiply_each, norm_each
+from gradsync._tree.distributed import Placement, has_distributed, like, local_of, placement_of
+from gradsync._tree.leaves import is_inexact, name_leaf, reject_hidden_tensors, widened
+from gradsync._tree.structure import Structure, Tree, flatten
 
 
 def global_norm(tree: Tree) -> Tensor:
@@ -20,7 +22,8 @@ def global_norm(tree: Tree) -> Tensor:
 
         norm = sqrt(sum over all entries x of |x|^2)
 
-    It is local: synced gradients are the same on every rank, and so is their norm. It is differentiable.
+    Synced gradients are the same on every rank, so their norm needs no communication. Sharded leaves cost
+    one all-reduce of a number, so every rank must make the call. The norm is differentiable.
 
     Args:
         tree: Any pytree. Other leaves, such as `None`, are ignored.
@@ -34,23 +37,7 @@ def global_norm(tree: Tree) -> Tensor:
         assert gs.global_norm(grads) == 5
         ```
     """
-    parts = _real_parts(tree)
-    if not parts:
-        return torch.zeros((), dtype=torch.float32)
-    # get_total_norm takes many leaves in one kernel, but it keeps their dtype and records no graph.
-    tracked = _tracked(parts)
-    together = [part for part in parts if not tracked and part.itemsize >= 4]
-    norms = [
-        torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
-        for part in parts
-        if tracked or part.itemsize < 4
-    ]
-    if not norms:
-        return get_total_norm(together)
-    if together:
-        norms.append(get_total_norm(together))
-    norm: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(parts[0].device) for norm in norms]))
-    return norm
+    return _norm(_batches(*flatten(tree)), "global_norm")
 
 
 def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
@@ -77,16 +64,20 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
     """
     if not isinstance(max_norm, numbers.Real) or not float(max_norm) >= 0:
         raise UsageError(f"max_norm is {max_norm!r}. Use a Python number, 0 or more.")
-    norm = global_norm(grads)
     leaves, structure = flatten(grads)
-    clipped = iter(_clipped(list(filter(is_inexact, leaves)), norm, max_norm))
-    return structure.unflatten([next(clipped) if is_inexact(leaf) else leaf for leaf in leaves])
+    batches = _batches(leaves, structure)
+    factor = (max_norm / (_norm(batches, "clip_by_global_norm") + 1e-6)).clamp(max=1)
+    for batch in batches:
+        for index, scaled in zip(batch.indices, _scaled(batch, factor), strict=True):
+            leaves[index] = scaled
+    return structure.unflatten(leaves)
 
 
 def all_finite(tree: Tree) -> Tensor:
     """Whether no floating or complex leaf holds an infinity or a NaN.
 
-    It is local: synced gradients are the same on every rank, so all ranks decide alike.
+    Synced gradients are the same on every rank, so all ranks decide alike. Sharded leaves cost one
+    all-reduce of a number, so every rank must make the call.
 
     Args:
         tree: Any pytree. Other leaves, such as `None`, are ignored.
@@ -100,33 +91,123 @@ def all_finite(tree: Tree) -> Tensor:
         assert not gs.all_finite([torch.ones(2), torch.tensor(float("nan"))])
         ```
     """
-    parts = _real_parts(tree)
-    if parts and all(part.is_cpu for part in parts):  # There, the infinity norm is many times slower.
-        return torch.stack([end for part in parts for end in part.detach().aminmax()]).isfinite().all()
-    return get_total_norm(parts, math.inf).isfinite()
+    batches = _batches(*flatten(tree))
+    device = _result_device(batches)
+    faults: dict[Placement | None, Tensor] = {}
+    for batch in batches:
+        fault = _moved(_has_non_finite(batch), device)
+        faults[batch.sharding] = faults[batch.sharding] | fault if batch.sharding in faults else fault
+    found = torch.zeros((), dtype=torch.bool, device=device)
+    for sharding, fault in faults.items():
+        found |= fault if sharding is None else sum_over_shards(fault.float(), sharding, "all_finite") > 0
+    return ~found
 
 
-def _real_parts(tree: Tree) -> list[Tensor]:
-    """The numbers in `tree`, as dense real tensors, none of them empty."""
-    leaves, structure = flatten(tree)
-    reject_hidden_tensors(leaves, structure, "the tree")
-    dense = (leaf.coalesce().values() if leaf.is_sparse else leaf for leaf in leaves if is_inexact(leaf))
-    return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in dense if x.numel()]
+class _Batch(NamedTuple):
+    """Leaves that are alike enough for one kernel to take them all."""
+
+    dtype: torch.dtype
+    device: torch.device
+    is_sparse: bool
+    placement: Placement | None
+    indices: list[int]
+    leaves: list[Tensor]
+    is_tracked: bool
+    """Whether a derivative may be taken through the leaves."""
+
+    @property
+    def sharding(self) -> Placement | None:
+        """The placement, if this rank holds only a part of the leaves."""
+        return self.placement if self.placement and self.placement.shards > 1 else None
+
+    def local_values(self) -> list[Tensor]:
+        """The numbers that this rank holds, as dense real tensors."""
+        return self.as_real(list(map(local_of, self.leaves)) if self.placement else self.leaves)
+
+    def as_real(self, tensors: list[Tensor]) -> list[Tensor]:
+        if self.is_sparse:
+            tensors = [tensor.coalesce().values() for tensor in tensors]
+        return [torch.view_as_real(x.resolve_conj()) for x in tensors] if self.dtype.is_complex else tensors
 
 
-def _tracked(tensors: Sequence[Tensor]) -> bool:
-    """Whether a derivative may be taken through `tensors`."""
-    return func_level() > 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+def _batches(leaves: Sequence[Any], structure: Structure) -> list[_Batch]:
+    """The floating and complex leaves, by kind."""
+    if set(map(type, leaves)) != {Tensor}:
+        reject_hidden_tensors(leaves, structure, "the tree")
+    placements = {}
+    if has_distributed(leaves):
+        for index, (leaf, path) in enumerate(zip(leaves, structure.paths, strict=True)):
+            placements[index] = placement_of(leaf, name_leaf(path, "the tree"))
+    kinds: dict[tuple[torch.dtype, torch.device, bool, Placement | None], list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            kinds.setdefault((leaf.dtype, leaf.device, leaf.is_sparse, placements.get(index)), []).append(
+                index
+            )
+    batches = []
+    for kind, indices in kinds.items():
+        members = [leaves[index] for index in indices]
+        if is_inexact(members[0]):
+            is_tracked = func_level() > 0 or (
+                torch.is_grad_enabled() and any(x.requires_grad for x in members)
+            )
+            batches.append(_Batch(*kind, indices, members, is_tracked))
+    return batches
 
 
-def _clipped(grads: list[Tensor], norm: Tensor, max_norm: float) -> list[Tensor]:
-    # A factor that is rounded to float16 can underflow, so such leaves are widened one by one.
-    if norm.is_cpu or _tracked(grads) or any(grad.dtype == torch.float16 or grad.is_sparse for grad in grads):
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-        return [(widened(grad) * factor.to(grad.device)).to(grad.dtype) for grad in grads]
-    copies, holders = [torch.empty_like(grad) for grad in grads], [grad.detach() for grad in grads]
-    copy_each(copies, grads)
-    for holder, copy in zip(holders, copies, strict=True):
-        holder.grad = copy
-    clip_grads_with_norm_(holders, max_norm, norm)  # One kernel for many leaves, where each launch counts.
-    return copies
+def _norm(batches: Sequence[_Batch], call: str) -> Tensor:
+    """The norm of the leaves' norms. torch takes it in that way too, and so gets the same bits."""
+    if not batches:
+        return torch.zeros((), dtype=torch.float32)
+    device = _result_device(batches)
+    whole: list[Tensor] = []
+    partial: dict[Placement, list[Tensor]] = {}
+    for batch in batches:
+        dtype = torch.float32 if batch.dtype.to_real().itemsize < 4 else None
+        if batch.is_tracked:  # The all-reduce records no graph, so shards are gathered, one leaf at a time.
+            leaves = (x.full_tensor() if batch.placement else x for x in batch.leaves)  # type: ignore[attr-defined]
+            norms = [torch.linalg.vector_norm(batch.as_real([leaf])[0], dtype=dtype) for leaf in leaves]
+            parts = whole
+        else:
+            norms = norm_each(batch.local_values(), 2, dtype)
+            parts = partial.setdefault(batch.sharding, []) if batch.sharding else whole
+        parts.append(_moved(torch.stack(norms), device))
+    for sharding, parts in partial.items():
+        whole.append(sum_over_shards(torch.cat(parts).square().sum(0, keepdim=True), sharding, call).sqrt())
+    norm: Tensor = torch.linalg.vector_norm(whole[0] if len(whole) == 1 else torch.cat(whole))
+    return norm
+
+
+def _scaled(batch: _Batch, factor: Tensor) -> list[Tensor]:
+    factor = _moved(factor, batch.device)
+    if batch.placement and (batch.is_tracked or factor.requires_grad):
+        raise UsageError(
+            "clip_by_global_norm got distributed leaves in a tree that requires grad, and cannot be "
+            "differentiated through them. Detach the tree, or clip inside the transform, where it is whole."
+        )
+    local = list(map(local_of, batch.leaves)) if batch.placement else batch.leaves
+    if batch.dtype == factor.dtype and not (batch.is_tracked or batch.is_sparse):
+        scaled = multiply_each(local, factor)
+    else:  # A factor that is rounded to float16 can underflow, so the product is taken in single precision.
+        scaled = [(widened(leaf) * factor).to(batch.dtype) for leaf in local]
+    return list(map(like, scaled, batch.leaves)) if batch.placement else scaled
+
+
+def _has_non_finite(batch: _Batch) -> Tensor:
+    values = [value.detach() for value in batch.local_values() if value.numel()]
+    if not values:
+        return torch.zeros((), dtype=torch.bool, device=batch.device)
+    if batch.device.type == "cpu":  # On a CPU the infinity norm is many times slower.
+        extremes = [extreme for value in values for extreme in value.aminmax()]
+    else:
+        extremes = norm_each(values, math.inf)
+    return ~torch.stack(extremes).isfinite().all()
+
+
+def _result_device(batches: Sequence[_Batch]) -> torch.device:
+    """An accelerator, if some leaf is on one: a copy from there to the host would wait."""
+    return next((batch.device for batch in batches if batch.device.type != "cpu"), torch.device("cpu"))
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=tensor.is_cpu)

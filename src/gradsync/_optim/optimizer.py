@@ -8,9 +8,13 @@ from torch import Tensor
 
 from gradsync._autodiff.scope import is_differentiated
 from gradsync._errors import UsageError, did_you_mean, listing
+from gradsync._optim import sharded, third_party
+from gradsync._optim.arguments import check_class, check_hyper, check_names
 from gradsync._optim.groups import Groups
-from gradsync._optim.skipping import step_unless
-from gradsync._optim.torch_optim import Leaf, Recipe, check_class, check_hyper, check_names
+from gradsync._optim.recipe import Leaf, Recipe
+from gradsync._optim.skipping import check_skip, step_unless
+from gradsync._optim.torch_state import allocated_state, is_builtin
+from gradsync._tree.distributed import has_distributed, local_of
 from gradsync._tree.leaves import Spec, is_inexact, name_leaf, reject_hidden_tensors
 from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten
 
@@ -23,12 +27,12 @@ def optimizer(
     groups: Iterable[tuple[Tree, Mapping[str, Any]]] | None = None,
     **hyper: Any,
 ) -> "Optimizer":
-    """Turn a `torch.optim` class into an `init` and a `step` that take and return pytrees.
+    """Turn an optimizer class into an `init` and a `step` that take and return pytrees.
 
-    torch's own code does the arithmetic, so the results are torch's, bit for bit.
+    The class's own code does the arithmetic, so the results are its own, bit for bit.
 
     Args:
-        cls: An optimizer class that needs no closure, such as `torch.optim.AdamW`.
+        cls: An optimizer class that needs no closure, from `torch.optim` or another package.
         groups: Pairs of a mask of bools and the hyperparameters that differ for its leaves. No leaf may be
             in two groups.
         **hyper: The arguments of `cls`, other than the parameters.
@@ -66,19 +70,29 @@ class Optimizer:
             settings.append(f"groups=[{', '.join(f'(..., {group})' for group in overrides)}]")
         return f"gs.optimizer({', '.join([self._cls.__name__, *settings])})"
 
-    def init(self, params: Tree) -> OptState:
+    def init(self, params: Tree, *, allocate: bool | None = None) -> OptState:
         """The state before the first step.
 
         Args:
             params: Any pytree. Leaves that are not floating or complex tensors are never updated.
+            allocate: Make the state's tensors now. `torch.distributed.checkpoint.load` needs that, since it
+                fills only the tensors that it is given. It is the default if some leaf is distributed.
 
         Returns:
-            A dict from each parameter's dotted path to torch's state for it, which is empty until that
-            parameter's first gradient.
+            A dict from each parameter's dotted path to the class's state for it. Unless it is allocated, an
+            entry is empty until that parameter's first gradient.
         """
-        leaves, paths, _ = _flatten(params, "the parameters")
-        self._groups.assign(paths, leaves, ())
-        return {path: {} for path, leaf in zip(paths, leaves, strict=True) if is_inexact(leaf)}
+        values, paths, _ = _flatten(params, "the parameters")
+        groups = self._groups.assign(paths, values, ())
+        if has_distributed(values):
+            sharded.check_class(self._cls)
+        if allocate is None:
+            allocate = has_distributed(values)
+        return {
+            path: allocated_state(self._recipe(), group, value) if allocate else {}
+            for path, value, group in zip(paths, values, groups, strict=True)
+            if is_inexact(value)
+        }
 
     def step(
         self,
@@ -112,33 +126,93 @@ class Optimizer:
                 "opt.step was called inside a transform, but no gradient passes through it. "
                 "Write an inner update as arithmetic: `{k: p - lr * grads[k] for k, p in params.items()}`."
             )
-        if not isinstance(opt_state, Mapping):
-            raise UsageError(f"opt_state is a {type(opt_state).__name__}. Start from `opt.init(params)`.")
+        check_skip(skip)
         if hyper:
             check_names(self._cls, hyper)
         values, paths, structure = _flatten(params, "the parameters")
+        grad_leaves = _aligned(grads, paths)
+        leaves = self._leaves(paths, values, grad_leaves, opt_state)
+        moving = [leaf for leaf in leaves.values() if leaf.grad is not None]
+        recipe, new_state = self._recipe(hyper, lr_scale), dict(opt_state)
         if donate:
-            _reject_shared(values, paths)
-        groups = self._groups.assign(paths, values, opt_state)
-        values = [value.detach() if isinstance(value, Tensor) else value for value in values]
+            _reject_shared(leaves.values())
 
-        leaves: dict[int, Leaf] = {}
-        for index, (path, value, grad) in enumerate(zip(paths, values, _aligned(grads, paths), strict=True)):
-            if grad is not None:
-                _check_grad(path, value, grad)
-                leaves[index] = Leaf(path, value, grad, _state_of(path, opt_state), groups[index])
+        if has_distributed(values) or has_distributed(grad_leaves):
+            sharded.step(skip, recipe, moving, donate)
+        elif is_builtin(self._cls):
+            step_unless(skip, recipe, moving, donate)
+        elif moving and not skip:
+            third_party.step(recipe, list(leaves.values()), new_state, donate)
 
-        recipe = Recipe(self._cls, {**self._hyper, **(hyper or {})}, self._groups.overrides, lr_scale)
-        step_unless(skip, recipe, list(leaves.values()), donate)
-        new_state = dict(opt_state)
         for index, leaf in leaves.items():
-            values[index], new_state[leaf.path] = leaf.param, leaf.state
+            values[index] = leaf.param
+            if leaf.state or leaf.path in new_state:
+                new_state[leaf.path] = leaf.state
         return structure.unflatten(values), new_state
+
+    def eval_params(self, params: Tree, opt_state: OptState) -> Tree:
+        """The parameters to evaluate with, for a class that has `train()` and `eval()`, as schedulefree's do.
+
+        `step` always runs such a class in train mode. Go on training from `params`, not from this result.
+
+        Args:
+            params: The parameters, from the last step.
+            opt_state: The state, from the same step.
+
+        Returns:
+            A new tree, with what the class's `eval()` would leave in the model. For a class without modes it
+            is `params` itself.
+        """
+        if not third_party.has_modes(self._cls):
+            return params
+        values, paths, structure = _flatten(params, "the parameters")
+        if has_distributed(values):
+            sharded.check_class(self._cls)
+        leaves = self._leaves(paths, values, [None] * len(paths), opt_state)
+        third_party.switch_to_eval(self._recipe(), list(leaves.values()), opt_state)
+        for index, leaf in leaves.items():
+            values[index] = leaf.param
+        return structure.unflatten(values)
+
+    def _recipe(self, hyper: Mapping[str, Any] | None = None, lr_scale: float | Tensor = 1) -> Recipe:
+        return Recipe(self._cls, self._hyper, hyper or {}, self._groups.overrides, lr_scale)
+
+    def _leaves(
+        self, paths: tuple[str, ...], values: Sequence[Any], grads: Sequence[Any], opt_state: OptState
+    ) -> dict[int, Leaf]:
+        """The floating and complex parameters, by their position in the tree."""
+        if not isinstance(opt_state, Mapping):
+            raise UsageError(f"opt_state is a {type(opt_state).__name__}. Start from `opt.init(params)`.")
+        third_party.check_owner(self._cls, opt_state)
+        groups = self._groups.assign(paths, values, opt_state)
+        leaves = {}
+        for index, (path, param, grad, group) in enumerate(zip(paths, values, grads, groups, strict=True)):
+            state = opt_state.get(path)
+            if not is_inexact(param):
+                if grad is not None:
+                    raise _wrong_grad(path, param, grad)
+                continue
+            if grad is not None and not (
+                isinstance(grad, Tensor)
+                and grad.shape == param.shape
+                and grad.dtype is param.dtype
+                and grad.device == param.device
+            ):
+                raise _wrong_grad(path, param, grad)
+            if not isinstance(state, dict):
+                if grad is not None:
+                    raise _missing_state(path)
+                state = {}
+            if param.requires_grad:
+                param = param.detach()
+            leaves[index] = Leaf(path, param, grad, state, group)
+        return leaves
 
 
 def _flatten(tree: Tree, what: str) -> tuple[list[Any], tuple[str, ...], Structure]:
     leaves, structure = flatten(tree)
-    reject_hidden_tensors(leaves, structure, what)
+    if set(map(type, leaves)) != {Tensor}:
+        reject_hidden_tensors(leaves, structure, what)
     return leaves, distinct_paths(structure, what), structure
 
 
@@ -159,35 +233,28 @@ def _aligned(grads: Tree, paths: tuple[str, ...]) -> list[Any]:
     return [by_path[path] for path in paths]
 
 
-def _check_grad(path: str, param: object, grad: object) -> None:
-    if not (
-        is_inexact(param)
-        and isinstance(grad, Tensor)
-        and (grad.shape, grad.dtype, grad.device) == (param.shape, param.dtype, param.device)
-    ):
-        found = [f"{Spec.of(x)} on {x.device}" if isinstance(x, Tensor) else repr(x) for x in (param, grad)]
-        raise UsageError(
-            f"Found {found[0]} for {name_leaf(path, 'the parameters')}, and {found[1]} for its gradient. "
-            "A gradient is None, or has the shape, dtype and device of a floating or complex parameter."
-        )
+def _wrong_grad(path: str, param: object, grad: object) -> UsageError:
+    found = [f"{Spec.of(x)} on {x.device}" if isinstance(x, Tensor) else repr(x) for x in (param, grad)]
+    return UsageError(
+        f"Found {found[0]} for {name_leaf(path, 'the parameters')}, and {found[1]} for its gradient. "
+        "A gradient is None, or has the shape, dtype and device of a floating or complex parameter."
+    )
 
 
-def _state_of(path: str, opt_state: OptState) -> dict[str, Any]:
-    state = opt_state.get(path)
-    if not isinstance(state, dict):
-        raise UsageError(
-            f"opt_state has no state for the parameter {path!r}. If that is new, start its state and keep "
-            "the others': `opt_state = opt.init(params) | opt_state`."
-        )
-    return dict(state)
+def _missing_state(path: str) -> UsageError:
+    return UsageError(
+        f"opt_state has no state for the parameter {path!r}. If that is new, start its state and keep "
+        "the others': `opt_state = opt.init(params) | opt_state`."
+    )
 
 
-def _reject_shared(values: Sequence[Any], paths: Sequence[str]) -> None:
+def _reject_shared(leaves: Iterable[Leaf]) -> None:
     owners: dict[int, str] = {}
-    for path, value in zip(paths, values, strict=True):
-        # Empty and meta tensors all have the address 0.
-        if is_inexact(value) and (first := owners.setdefault(value.data_ptr() or id(value), path)) != path:
+    for leaf in leaves:
+        # A DTensor has the address 0, and so has an empty or meta tensor.
+        address = leaf.param.data_ptr() or local_of(leaf.param).data_ptr() or id(leaf.param)
+        if (first := owners.setdefault(address, leaf.path)) != leaf.path:
             raise UsageError(
-                f"The parameters {first!r} and {path!r} share memory, so donate=True would write both "
+                f"The parameters {first!r} and {leaf.path!r} share memory, so donate=True would write both "
                 "updates into one tensor. Keep a tied parameter at one path, or clone it."
             )

@@ -1,184 +1,102 @@
-"""One in-place step of a `torch.optim` class, on an instance that lives for that step alone."""
+"""One step of one of torch's own optimizer classes."""
 
-import dataclasses
-import functools
-import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import ASGD, SGD, Optimizer, SparseAdam
+from torch.optim import ASGD, SGD, Adam, AdamW
 
-from gradsync._errors import UsageError, did_you_mean, listing
-from gradsync._torch.autograd import write_count
-from gradsync._tree.leaves import Spec
-from gradsync._tree.structure import flatten
-
-
-@dataclasses.dataclass(slots=True)
-class Leaf:
-    """A parameter that has a gradient. `param` is detached, and the dict `state` is not the caller's."""
-
-    path: str
-    param: Tensor
-    grad: Tensor
-    state: dict[str, Any]
-    group: int
+from gradsync._optim import adam
+from gradsync._optim.recipe import Leaf, Recipe, build
+from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
+from gradsync._torch.foreach import copy_each
 
 
-class Recipe(NamedTuple):
-    """The optimizer for one step."""
+def step_leaves(
+    recipe: Recipe, leaves: Sequence[Leaf], donate: bool, found_inf: Tensor | None = None
+) -> None:
+    """Point each leaf at its next parameter and state. With `donate`, they take the old ones' memory.
 
-    cls: type[Optimizer]
-    hyper: dict[str, Any]
-    overrides: list[dict[str, Any]]
-    lr_scale: float | Tensor
-
-    def setting(self, group: int, name: str) -> Any:
-        """What the user chose for the hyperparameter `name` in `group`; `None` if nothing."""
-        return self.overrides[group].get(name, self.hyper.get(name))
-
-
-def is_torchs(cls: type) -> bool:
-    """Whether `cls` is one of torch's own, whose habits are known."""
-    return cls.__module__.split(".")[:2] == ["torch", "optim"]
-
-
-def check_class(cls: object) -> None:
-    """Raise unless `cls` is an optimizer class that can step on given, dense gradients."""
-    if isinstance(cls, Optimizer):
-        name = type(cls).__name__
-        raise UsageError(
-            f"gs.optimizer takes a class, not an instance of {name}. Write `gs.optimizer({name}, lr=...)`, "
-            "or keep the instance and give it the gradients with `gs.assign_grads`."
-        )
-    if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
-        raise UsageError(f"gs.optimizer takes a class such as `torch.optim.AdamW`, not {cls!r}.")
-    if issubclass(cls, SparseAdam):
-        raise UsageError("SparseAdam needs sparse gradients, and gradsync's are dense. Use torch.optim.Adam.")
-    closure = inspect.signature(cls.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise UsageError(
-            f"{cls.__name__} needs a closure, since it evaluates the loss itself. Use it as torch does, "
-            "with a closure that calls your transform and then `gs.assign_grads`."
-        )
-
-
-def check_names(cls: type, hyper: Mapping[str, Any]) -> None:
-    """Raise on a hyperparameter that `cls` lacks, which torch ignores in a group."""
-    names = argument_names(cls)
-    if names is not None and (unknown := [name for name in hyper if name not in names]):
-        raise UsageError(
-            f"{cls.__name__} has no hyperparameter {unknown[0]!r}. It has {listing(names, 16)}."
-            + did_you_mean(unknown[0], names)
-        )
-    if hyper.get("differentiable"):
-        raise UsageError("The results of opt.step hold no graph, so leave out differentiable=True.")
-
-
-def check_hyper(cls: type[Optimizer], hyper: Mapping[str, Any]) -> None:
-    """`check_names`, and torch's own check of the values, which it too leaves out in a group."""
-    check_names(cls, hyper)
-    if is_torchs(cls):
-        _build(cls, [{"params": [torch.empty(1, 1)]}], hyper)
-
-
-def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | None = None) -> None:
-    """Update each leaf's `param` and `state`. Fused optimizers do nothing where `found_inf` is 1."""
-    cls, known = recipe.cls, is_torchs(recipe.cls)
-    fused = [recipe.setting(group, "fused") for group in range(len(recipe.overrides))]
-    members: dict[tuple[int, bool], list[Leaf]] = {}
-    for leaf in leaves:  # Fused SGD wants momentum for all of a group's leaves or for none.
-        members.setdefault((leaf.group, bool(fused[leaf.group] and leaf.state)), []).append(leaf)
-    groups = [
-        {**recipe.overrides[group], "params": [leaf.param for leaf in part]}
-        for (group, _), part in members.items()
-    ]
-    inner = _build(cls, groups, recipe.hyper)
-
-    for group, part in zip(inner.param_groups, members.values(), strict=True):
-        if isinstance(recipe.lr_scale, Tensor) or recipe.lr_scale != 1:
-            group["lr"] = group["lr"] * recipe.lr_scale
-        is_fused = group.get("fused")
-        writes_grads = not known or (cls is SGD and group["nesterov"] and not is_fused)
-        for leaf in part:
-            grad = _laid_out_as_param(leaf) if is_fused else leaf.grad
-            leaf.param.grad = grad.detach().clone() if writes_grads else grad
-            if leaf.state:
-                if known and not leaf.param.is_cpu:
-                    place_counters(leaf, on_device=bool(is_fused or group.get("capturable") or cls is ASGD))
-                inner.state[leaf.param] = leaf.state
-    if found_inf is not None:
-        vars(inner)["found_inf"] = found_inf
-
-    if known:
-        inner.step()
+    Fused optimizers do nothing where `found_inf` is 1.
+    """
+    if not donate:
+        _copy(leaves)
+    if recipe.cls in (Adam, AdamW) and all(leaf.state for leaf in leaves):
+        adam.step_in_place(recipe, leaves, found_inf)
     else:
-        _step_and_look_for_hidden_state(inner)
+        _step_instance(recipe, leaves, found_inf)
+
+
+def _step_instance(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | None) -> None:
+    """Step in place, on an instance that lives for this step alone."""
     for leaf in leaves:
-        leaf.param.grad = None
-        leaf.state = inner.state[leaf.param]
-
-
-def place_counters(leaf: Leaf, on_device: bool) -> None:
-    """Move the scalars that torch keeps on the host, or with the parameter if it is not to read them."""
-    for name in ("step", "mu_product"):
-        counter = leaf.state.get(name)
-        if counter is None or counter.is_cpu != on_device:
-            continue
-        if on_device:  # Fused kernels read the step as float32, whatever the default dtype.
-            dtype = torch.float32 if name == "step" else counter.dtype
-            leaf.state[name] = counter.to(leaf.param.device, dtype, non_blocking=True)
-        else:
-            leaf.state[name] = counter.cpu()
-
-
-@functools.lru_cache(maxsize=64)
-def argument_names(cls: type) -> list[str] | None:
-    """The hyperparameters of `cls`; `None` if it takes any."""
-    _, *arguments = inspect.signature(cls).parameters.values()
-    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
-    return None if takes_any else [argument.name for argument in arguments]
-
-
-def _build(cls: type[Optimizer], groups: list[dict[str, Any]], hyper: Mapping[str, Any]) -> Optimizer:
+        leaf.param = leaf.param.detach()  # The caller's tensor keeps its own `.grad`.
+    cls, groups = recipe.cls, _param_groups(recipe, leaves)
+    instance = build(cls, [group for group, _ in groups], {**recipe.hyper, **recipe.step_hyper})
+    recipe.scale_rates(instance)
+    if found_inf is not None:
+        vars(instance)["found_inf"] = found_inf
+    states = []
+    for group, members in groups:
+        is_fused = group.get("fused")
+        counts_on_device = bool(is_fused or group.get("capturable") or cls is ASGD)
+        writes_grads = cls is SGD and group["nesterov"] and not is_fused
+        for leaf in members:
+            param, grad = leaf.param, laid_out_as_param(leaf) if is_fused else leaf.grad
+            param.grad = grad.detach().clone() if writes_grads else grad
+            if leaf.state:
+                if not param.is_cpu:
+                    place_counters(leaf, counts_on_device)
+                state = instance.state[param] = dict(leaf.state)
+            else:
+                state = instance.state[param]
+            states.append((leaf, state))
     try:
-        return cls(groups, **hyper)
-    except (ValueError, RuntimeError) as error:
-        raise UsageError(f"{cls.__name__} refused its arguments: {error}") from error
+        instance.step()
+    except KeyError as error:
+        lacking = [leaf for leaf in leaves if leaf.state and error.args[0] not in leaf.state]
+        if not lacking:
+            raise
+        raise foreign_state(cls, lacking[0]) from error
+    for leaf, state in states:
+        leaf.param.grad, leaf.state = None, state
 
 
-def _laid_out_as_param(leaf: Leaf) -> Tensor:
-    """The gradient with its parameter's strides: fused kernels walk the memory of both in step."""
-    param, grad = leaf.param, leaf.grad
-    if not param.is_contiguous() and Spec.of(param).strides != param.stride():
-        raise UsageError(
-            f"The parameter {leaf.path!r} is a view with gaps, which a fused optimizer cannot update in "
-            "place. Clone it once, or leave out donate=True."
-        )
-    return grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad.detach())
+def _param_groups(recipe: Recipe, leaves: Sequence[Leaf]) -> list[tuple[dict[str, Any], list[Leaf]]]:
+    """torch's parameter groups, each with its leaves. One of the user's groups may become two."""
+    by_group: dict[int, list[Leaf]] = {}
+    for leaf in leaves:
+        by_group.setdefault(leaf.group, []).append(leaf)
+    parts = []
+    for group, members in by_group.items():
+        overrides = recipe.overrides[group]
+        if recipe.cls is SGD and recipe.setting(group, "fused"):
+            # Fused SGD wants momentum for all of a group's leaves or for none.
+            parts.append((overrides, [leaf for leaf in members if leaf.state]))
+            parts.append((overrides, [leaf for leaf in members if not leaf.state]))
+        else:
+            parts.append((overrides, members))
+    return [
+        ({**overrides, "params": [leaf.param for leaf in part]}, part) for overrides, part in parts if part
+    ]
 
 
-def _step_and_look_for_hidden_state(inner: Optimizer) -> None:
-    """Step, and raise if the optimizer remembered something that its next instance would not have."""
-    before = _outside_state(inner)
-    inner.step()
-    after = _outside_state(inner)
-    if changed := [path for path, value in after.items() if path not in before or before[path] != value]:
-        raise UsageError(
-            f"{type(inner).__name__} keeps {listing(changed)} outside the state of its parameters, so "
-            "gs.optimizer cannot carry that to the next step. Build it as torch does, and give it the "
-            "gradients with `gs.assign_grads`."
-        )
+def _copy(leaves: Sequence[Leaf]) -> None:
+    """Point each leaf at copies of its parameter and state. On a device, one kernel makes many copies."""
+    pending: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
 
+    def copy(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.is_sparse:
+            return tensor.clone()
+        targets, sources = pending.setdefault((tensor.device, tensor.dtype), ([], []))
+        targets.append(torch.empty_like(tensor))
+        sources.append(tensor)
+        return targets[-1]
 
-def _outside_state(inner: Optimizer) -> dict[str, Any]:
-    """What `inner` holds apart from its parameters and their state, in a form that shows any write."""
-    groups = [{**group, "params": None} for group in inner.param_groups]
-    shared = {key: value for key, value in inner.state.items() if not isinstance(key, Tensor)}
-    leaves, structure = flatten({**vars(inner), "param_groups": groups, "state": shared})
-    return {
-        path: (id(leaf), write_count(leaf)) if isinstance(leaf, Tensor) else [leaf]
-        for path, leaf in zip(structure.paths, leaves, strict=True)
-    }
+    with torch.no_grad():
+        for leaf in leaves:
+            leaf.param = copy(leaf.param)
+            leaf.state = {name: copy(x) if isinstance(x, Tensor) else x for name, x in leaf.state.items()}
+        for targets, sources in pending.values():
+            copy_each(targets, sources)

@@ -48,6 +48,11 @@ def is_distributed(leaf: Any) -> bool:
     return type(leaf) is not Tensor and isinstance(leaf, Tensor) and hasattr(leaf, "device_mesh")
 
 
+def has_distributed(leaves: Sequence[Any]) -> bool:
+    """Whether some leaf is a `DTensor`."""
+    return set(map(type, leaves)) != {Tensor} and any(map(is_distributed, leaves))
+
+
 def placement_of(leaf: Any, name: str = "A leaf") -> Placement | None:
     """`None` for anything but a `DTensor`. It raises for one that `gs.distribute` could not have made."""
     if not is_distributed(leaf):
@@ -75,3 +80,12 @@ def like(local: Tensor, leaf: Tensor) -> Tensor:
     """The inverse of `local_of`: `local`, placed as `leaf` is."""
     placement = placement_of(leaf)
     return local if placement is None else placement.wrap(local, leaf.shape)
+
+
+def local_part(whole: Tensor, leaf: Tensor) -> Tensor:
+    """A view of what this rank would hold of `whole`, if that were placed as `leaf` is."""
+    placement = placement_of(leaf)
+    if placement is None or not placement.is_sharded:
+        return whole
+    rows = placement.local_rows(len(whole))
+    return whole[rows.start : rows.stop]

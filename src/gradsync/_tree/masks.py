@@ -1,9 +1,12 @@
 """Masks: which leaves of a parameter tree something applies to, and how much."""
 
+import bisect
 import fnmatch
+import inspect
 import numbers
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,17 +16,18 @@ from gradsync._tree.leaves import Spec, reject_hidden_tensors
 from gradsync._tree.structure import Tree, flatten, prefixes
 
 MaskLeaf: TypeAlias = bool | float | Tensor
+Predicate: TypeAlias = Callable[[str, Any], object]
+Selector: TypeAlias = str | Predicate | Iterable[str | Predicate]
 
 
-def mask(
-    params: Tree, *, only: str | Iterable[str] | None = None, without: str | Iterable[str] | None = None
-) -> Tree:
-    """Build a mask from globs on the dotted paths of `params`.
+def mask(params: Tree, *, only: Selector | None = None, without: Selector | None = None) -> Tree:
+    """Build a mask from globs on the dotted paths of `params`, or from predicates.
 
     Args:
         params: The tree that the mask is for.
-        only: `fnmatch` globs; `*` crosses dots. A leaf must match one. By default all leaves do.
-        without: Globs for leaves to leave out, even where `only` matches.
+        only: An `fnmatch` glob, in which `*` crosses dots; a function of a leaf's path and the leaf; or a
+            list of those. A leaf must match one. By default all leaves do.
+        without: The same, for leaves to leave out even where `only` matches.
 
     Returns:
         A tree like `params`, with a bool for each leaf.
@@ -33,28 +37,74 @@ def mask(
         params = {"encoder": {"w": torch.ones(2), "b": torch.ones(2)}, "head": torch.ones(2)}
         picked = gs.mask(params, only="encoder.*", without="*.b")
         assert picked == {"encoder": {"w": True, "b": False}, "head": False}
+        assert gs.mask(params, only=lambda path, leaf: leaf.ndim < 2)["head"]
         ```
     """
     leaves, structure = flatten(params)
     reject_hidden_tensors(leaves, structure, "the parameters")
     paths = structure.paths
-    kept = set(paths) if only is None else _matching(only, paths, "only")
-    kept -= _matching(without or (), paths, "without")
+    kept = set(paths) if only is None else _matching(only, paths, leaves, "only")
+    kept -= _matching(without or (), paths, leaves, "without")
     return structure.unflatten([path in kept for path in paths])
 
 
-def _matching(globs: str | Iterable[str], paths: Sequence[str], option: str) -> set[str]:
+def _matching(selector: Selector, paths: Sequence[str], leaves: Sequence[Any], option: str) -> set[str]:
     found: set[str] = set()
-    for glob in [globs] if isinstance(globs, str) else globs:
-        matches = [path for path in paths if fnmatch.fnmatchcase(path, glob)]
-        if not matches:
+    index = _PathIndex(paths)
+    is_one = isinstance(selector, str) or not isinstance(selector, Iterable)
+    for item in [selector] if is_one else selector:  # type: ignore[union-attr]
+        if not isinstance(item, str):
+            predicate = _checked_predicate(item, option)
+            found.update(path for path, leaf in zip(paths, leaves, strict=True) if predicate(path, leaf))
+        elif matches := index.matches(item):
+            found.update(matches)
+        else:
             subtrees = {f"{above}.*" for path in paths for above in prefixes(path)[1:-1]}
             raise UsageError(
-                f"{option}={glob!r} matches no leaf. The leaves are {listing(paths)}."
-                + did_you_mean(glob, subtrees & {f"{glob}.*"} or [*paths, *subtrees])
+                f"{option}={item!r} matches no leaf. The leaves are {listing(paths)}."
+                + did_you_mean(item, subtrees & {f"{item}.*"} or [*paths, *subtrees])
             )
-        found.update(matches)
     return found
+
+
+def _checked_predicate(predicate: Any, option: str) -> Predicate:
+    try:
+        inspect.signature(predicate).bind("path", "leaf")
+    except TypeError:
+        raise UsageError(
+            f"{option} has {predicate!r}. Use a glob, or a function of two arguments, such as "
+            "`lambda path, leaf: leaf.ndim < 2`."
+        ) from None
+    return predicate  # type: ignore[no-any-return]
+
+
+class _PathIndex:
+    """Paths, sorted from either end, so that a glob is tried only on those that start or end as it does."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._forwards = sorted(paths)
+        self._backwards = sorted(path[::-1] for path in paths)
+
+    def matches(self, glob: str) -> list[str]:
+        start, *others = re.split(r"[*?\[\]]", glob)
+        if not others:
+            position = bisect.bisect_left(self._forwards, glob)
+            return [path for path in self._forwards[position : position + 1] if path == glob]
+        by_start, by_end = (
+            _starting_with(self._forwards, start),
+            _starting_with(self._backwards, others[-1][::-1]),
+        )
+        if len(by_start) <= len(by_end):
+            candidates = [self._forwards[position] for position in by_start]
+        else:
+            candidates = [self._backwards[position][::-1] for position in by_end]
+        return [path for path in candidates if fnmatch.fnmatchcase(path, glob)]
+
+
+def _starting_with(ordered: Sequence[str], start: str) -> range:
+    """The positions of the strings that begin with `start`."""
+    end = bisect.bisect_right(ordered, start, key=lambda text: text[: len(start)])
+    return range(bisect.bisect_left(ordered, start), end)
 
 
 def spread(mask: Tree, paths: Sequence[str], specs: Sequence[Spec | None], what: str) -> list[MaskLeaf]:
