@@ -1,6 +1,7 @@
 """Pictures of losses and their gradients. Needs matplotlib, which the extra `gradsync[plot]` installs.
 
-Each function draws on `ax`, or on a new figure, and returns the axes.
+Each function draws on `ax`, or on a new figure, and returns the axes. For a Jacobian of distributed
+parameters, every rank must make the call.
 """
 
 import itertools
@@ -9,12 +10,10 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError, listing
 from gradsync._jacobian.jacobian import Jacobian
-from gradsync._tree.leaves import is_inexact, widened
 from gradsync._tree.structure import Tree, flatten, path_order
 
 if TYPE_CHECKING:
@@ -228,14 +227,11 @@ def _numbered(history: Iterable[Tree], steps: Iterable[float] | None) -> list[tu
 def _norms_by_layer(jac: Jacobian, depth: int | None) -> dict[str, dict[str, float]]:
     """Layer to loss to norm, with the layers in the order of the parameters."""
     layers: dict[str, dict[str, float]] = {}
-    for name in jac.names:
-        leaves, structure = flatten(jac[name])
-        for path, leaf in zip(structure.paths, leaves, strict=True):
-            layer = ".".join(path.split(".")[: depth or -1]) or path or "parameters"
-            norms = layers.setdefault(layer, {})
-            if is_inexact(leaf):
-                norms[name] = math.hypot(norms.get(name, 0), torch.linalg.vector_norm(widened(leaf)).item())
-    return {layer: norms for layer, norms in layers.items() if norms}
+    for path, by_row in jac._leaf_norms().items():
+        norms = layers.setdefault(".".join(path.split(".")[: depth or -1]) or path or "parameters", {})
+        for name, norm in zip(jac.names, by_row, strict=True):
+            norms[name] = math.hypot(norms.get(name, 0), norm)
+    return layers
 
 
 def _draw_curves(ax: "Axes", curves: dict[str, dict[float, float]]) -> None:

@@ -76,7 +76,7 @@ def test_another_optimizers_state_is_refused_wherever_its_names_differ():
     for (opt, own), other in itertools.product(zip(optimizers, states, strict=True), states):
         turns_amsgrad_off = "Adam" in repr(opt) and other["a"].keys() - own["a"].keys() == {"max_exp_avg_sq"}
         if own["a"].keys() != other["a"].keys() and not turns_amsgrad_off:
-            with pytest.raises(gs.UsageError, match="for 'a', which is not what .* keeps"):
+            with pytest.raises(gs.UsageError, match=r"for 'a', which is not what .* keeps"):
                 opt.step(params, params, other)
 
 

@@ -21,7 +21,7 @@ def test_predicates_mix_with_globs_and_may_match_nothing():
 
 @pytest.mark.parametrize("selector", [lambda leaf: True, 3, [None]])
 def test_what_is_neither_a_glob_nor_a_predicate_is_refused(selector):
-    with pytest.raises(gs.UsageError, match="only has .* a function of two arguments"):
+    with pytest.raises(gs.UsageError, match=r"only has .* a function of two arguments"):
         gs.mask(PARAMS, only=selector)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradsync._torch.func import func_level
+from gradsync._tree.distributed import Placement, sharding_of
 from gradsync._tree.leaves import Spec, memory_order
 
 _FLOAT32_RANGE = 1e30
@@ -21,7 +22,9 @@ class Block(NamedTuple):
     vectors: list[Tensor]
     """For each of `rows`, a 1-D view across all the leaves."""
     leaves: list[tuple[int, Spec, int]]
-    """Each leaf's index in the tree, its spec, and where it starts in a vector."""
+    """Each leaf's index in the tree, the spec of this rank's part, and where that starts in a vector."""
+    sharding: Placement | None
+    """The placement of the leaves, if other ranks hold the rest of them."""
 
     def combine(self, weights: Sequence[float | Tensor]) -> Iterator[tuple[int, Tensor]]:
         """Each leaf's index and weighted sum. The number 0 leaves a row out."""
@@ -56,6 +59,7 @@ class _Run:
 
     rows: tuple[int, ...]
     first: list[Tensor]
+    sharding: Placement | None
     addresses: list[int]
     capacity: int
     """The number of elements up to the nearest end of a storage; 0 if the run cannot grow."""
@@ -73,11 +77,11 @@ class _Run:
             spec = self.leaves[0][1]
             order = memory_order(spec.strides)
             vectors = [entry.permute(order).reshape(-1).to(spec.dtype) for entry in self.first]
-        return Block(self.rows, vectors, self.leaves)
+        return Block(self.rows, vectors, self.leaves, self.sharding)
 
 
 def find_blocks(rows: Sequence[Sequence[Tensor | None]], specs: Sequence[Spec | None]) -> list[Block]:
-    """Blocks that cover every entry of `rows`. Only an entry that departs from its spec is copied."""
+    """Blocks that cover this rank's `rows`. Only an entry that departs from its spec is copied."""
     wrapped = func_level() > 0
     runs: list[_Run] = []
     latest: dict[object, _Run] = {}
@@ -85,13 +89,17 @@ def find_blocks(rows: Sequence[Sequence[Tensor | None]], specs: Sequence[Spec | 
         present = tuple(row for row, entry in enumerate(column) if entry is not None)
         if spec is None or not present:
             continue
+        sharding = sharding_of(spec.placement)
+        if spec.placement:
+            spec = spec.local
         entries = [entry for entry in column if entry is not None]
         plain = not wrapped and all(_is_plain_memory(entry, spec) for entry in entries)
         addresses = [entry.data_ptr() for entry in entries] if plain else []
-        size, kind = math.prod(spec.shape), (present, spec.dtype, spec.device)
+        size, kind = math.prod(spec.shape), (present, spec.dtype, spec.device, sharding)
         run = latest.get(kind)
         if run is None or not plain or not run.continues_with(addresses, size):
-            run = latest[kind] = _Run(present, entries, addresses, min(map(_room, entries)) if plain else 0)
+            capacity = min(map(_elements_left, entries)) if plain else 0
+            run = latest[kind] = _Run(present, entries, sharding, addresses, capacity)
             runs.append(run)
         run.leaves.append((index, spec, run.size))
         run.size += size
@@ -108,5 +116,6 @@ def _is_plain_memory(entry: Tensor, spec: Spec) -> bool:
     )
 
 
-def _room(entry: Tensor) -> int:
+def _elements_left(entry: Tensor) -> int:
+    """The number of elements from the start of `entry` to the end of its storage."""
     return entry.untyped_storage().nbytes() // entry.itemsize - int(entry.storage_offset())

@@ -14,7 +14,9 @@ _CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**23
 
 
 def gram_of(blocks: Sequence[Block], size: int, device: torch.device) -> Tensor:
-    """The inner products of the `size` rows that `blocks` make up."""
+    """The inner products of the `size` rows that `blocks` make up, on `device` if that has float64."""
+    if device.type == "mps":
+        device = torch.device("cpu")
     groups: dict[tuple[int, ...], list[list[Tensor]]] = {}
     for block in blocks:
         groups.setdefault(block.rows, []).append([_real(vector) for vector in block.vectors])
@@ -22,7 +24,7 @@ def gram_of(blocks: Sequence[Block], size: int, device: torch.device) -> Tensor:
     for rows, group in groups.items():
         width = max(1024, (_CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK) // len(rows))
         part = gram.new_zeros(len(rows), len(rows))
-        for matrix in _in_float64(_chunks(group, width)):
+        for matrix in _in_float64(_chunks(group, width), device):
             part += _products(matrix)
         gram += part if len(rows) == size else _placed(part, rows, size)
     return gram.triu() + gram.triu(1).T
@@ -55,13 +57,13 @@ def _joined(held: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
     return held[0] if len(held) == 1 else [torch.cat(pieces) for pieces in zip(*held, strict=True)]
 
 
-def _in_float64(chunks: Iterable[Sequence[Tensor]]) -> Iterator[Tensor]:
-    """Each chunk as a matrix. It overwrites the last, which is still in cache, unless a graph needs it."""
+def _in_float64(chunks: Iterable[Sequence[Tensor]], device: torch.device) -> Iterator[Tensor]:
+    """Each chunk as a matrix, in the memory of the one before unless a graph needs that: it is in cache."""
     rows: Sequence[Tensor] = ()
     for chunk in chunks:
         recorded = func_level() > 0 or any(row.requires_grad for row in chunk)
-        if recorded or not rows or rows[0].shape != chunk[0].shape:
-            matrix = torch.stack(list(chunk)).to(torch.float64)
+        if recorded or chunk[0].device != device or not rows or rows[0].shape != chunk[0].shape:
+            matrix = torch.stack(list(chunk)).to(device).to(torch.float64)
             rows = () if recorded else matrix.unbind()
         else:
             copy_each(rows, chunk)

@@ -1,17 +1,19 @@
 """`Jacobian`: one gradient tree for each loss."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import optree
 import torch
 from torch import Tensor
 
+from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._jacobian.blocks import find_blocks
 from gradsync._jacobian.gram import gram_of
-from gradsync._tree.leaves import Spec, common_device, is_inexact, reject_hidden_tensors
+from gradsync._tree.distributed import Placement, has_distributed, is_distributed, local_of, sharding_of
+from gradsync._tree.leaves import Spec, common_device, is_inexact, reject_hidden_tensors, widened
 from gradsync._tree.structure import NAMESPACE, Structure, Tree, flatten, path_order, prefixes
 from gradsync._values.table import Table
 
@@ -24,6 +26,9 @@ class Jacobian:
 
     `jac["name"]` is that loss's gradient tree, which shares memory with the Jacobian. Iterating gives the
     names. It prints as a table of norms and cosines, in HTML in a notebook.
+
+    The rows of distributed parameters are distributed too. Norms, cosines, printing, rules and plots then
+    add up the ranks' shares in one small all-reduce, so every rank must make those calls.
 
     Example:
         ```python
@@ -42,7 +47,13 @@ class Jacobian:
         specs: Sequence[Spec | None],
         keep_none: bool = False,
     ) -> None:
+        # Inside the class, and in the rules, a row holds this rank's parts as plain tensors.
         self._rows = {name: rows[name] for name in sorted(rows, key=path_order)}
+        self._placements = list(dict.fromkeys(spec.placement for spec in specs if spec and spec.placement))
+        if self._placements:
+            self._rows = {
+                name: [x if x is None else local_of(x) for x in row] for name, row in self._rows.items()
+            }
         self._structure, self._specs, self._keep_none = structure, specs, keep_none
         self._device = next((spec.device for spec in specs if spec), torch.device("cpu"))
         self._blocks = find_blocks(list(self._rows.values()), specs)
@@ -93,7 +104,12 @@ class Jacobian:
 
     def gram(self) -> Tensor:
         """The inner products of the rows, in float64. A complex number counts as two real ones."""
-        return gram_of(self._blocks, len(self), self._device)
+        return self._over_all_ranks(
+            lambda sharding: gram_of(
+                [x for x in self._blocks if x.sharding == sharding], len(self), self._device
+            ),
+            "Jacobian.gram",
+        )
 
     def norms(self) -> Tensor:
         """The Euclidean norm of each row, in float64."""
@@ -119,6 +135,29 @@ class Jacobian:
     def _repr_html_(self) -> str:
         return self._table().html()
 
+    def _over_all_ranks(self, share: Callable[[Placement | None], Tensor], call: str) -> Tensor:
+        """A sum over all leaves. `share` gives this rank's terms, for one sharding or for whole leaves."""
+        total = share(None)
+        for sharding in filter(sharding_of, self._placements):
+            total = total + sum_over_shards(share(sharding), sharding, call)
+        return total
+
+    def _leaf_norms(self) -> dict[str, list[float]]:
+        """For the path of each leaf that can have a gradient, its norm in each row."""
+
+        def squares(sharding: Placement | None) -> Tensor:
+            table = torch.zeros(len(self._specs), len(self), dtype=torch.float64, device="cpu")
+            for column, row in enumerate(self._rows.values()):
+                for index, (entry, spec) in enumerate(zip(row, self._specs, strict=True)):
+                    if entry is not None and spec and sharding_of(spec.placement) == sharding:
+                        table[index, column] = torch.linalg.vector_norm(widened(entry)).item()
+            return table.square()
+
+        norms = self._over_all_ranks(squares, "plot.layer_norms").sqrt().tolist()
+        return {
+            path: x for path, x, spec in zip(self._structure.paths, norms, self._specs, strict=True) if spec
+        }
+
     def _with_rows(self, rows: Mapping[str, Row]) -> "Jacobian":
         """A Jacobian of other rows for the same parameters."""
         return Jacobian(rows, self._structure, self._specs, self._keep_none)
@@ -128,11 +167,18 @@ class Jacobian:
         sums = dict(pair for block in self._blocks for pair in block.combine(weights))
         return [sums.get(index) for index in range(len(self._specs))]
 
+    def _placed(self, leaves: Row) -> Row:
+        """This rank's parts, as leaves that are placed like the parameters."""
+        if not self._placements:
+            return leaves
+        pairs = zip(leaves, self._specs, strict=True)
+        return [leaf if leaf is None or spec is None else spec.wrap(leaf) for leaf, spec in pairs]
+
     def _tree(self, leaves: Row) -> Tree:
         return self._structure.unflatten(
             [
                 spec.zeros() if leaf is None and spec and not self._keep_none else leaf
-                for leaf, spec in zip(leaves, self._specs, strict=True)
+                for leaf, spec in zip(self._placed(leaves), self._specs, strict=True)
             ]
         )
 
@@ -156,6 +202,9 @@ class Jacobian:
         if isinstance(weight, numbers.Real):
             return float(weight)
         if isinstance(weight, Tensor) and weight.ndim == 0 and not weight.is_complex():
+            weight = local_of(weight)
+            if self._device.type == "mps":  # It has no float64.
+                weight = weight.float()
             return weight.to(self._device, non_blocking=weight.device.type == "cpu")
         raise UsageError(f"The weight of {name!r} is {weight!r}. Use a real number or a 0-d tensor.")
 
@@ -189,25 +238,42 @@ def _row_of(name: str, tree: Tree, structure: Structure) -> Row:
                 "Give every tree the same paths, with None where a loss does not reach."
             )
         leaves = [by_path[path] for path in structure.paths]
+    if torch.is_grad_enabled() and any(is_distributed(leaf) and leaf.requires_grad for leaf in leaves):
+        raise UsageError(
+            f"The gradient of {name!r} has distributed leaves that require grad, but no derivative passes "
+            "through a distributed Jacobian. Detach them."
+        )
     return [leaf.to_dense() if isinstance(leaf, Tensor) else None for leaf in leaves]
 
 
 def _common_spec(rows: Mapping[str, Row], index: int, path: str) -> Spec | None:
     specs = {name: Spec.of(entry) for name, row in rows.items() if (entry := row[index]) is not None}
-    if len({(spec.shape, spec.dtype, spec.device) for spec in specs.values()}) > 1:
+    if len({(spec.shape, spec.dtype, spec.device, spec.placement) for spec in specs.values()}) > 1:
         found = ", ".join(f"{spec} on {spec.device} for {name!r}" for name, spec in specs.items())
         raise UsageError(f"The gradients disagree on {path!r}: {found}. Take all for the same parameters.")
     return next((spec for name, spec in specs.items() if is_inexact(rows[name][index])), None)
 
 
 def _as_node(jac: Jacobian) -> tuple[list[Tree], Any, tuple[str, ...]]:
-    trees = [jac._structure.unflatten(row) for row in jac._rows.values()]
+    trees = [jac._structure.unflatten(jac._placed(row)) for row in jac._rows.values()]
     return trees, (jac.names, jac._structure, tuple(jac._specs), jac._keep_none), jac.names
 
 
 def _from_node(metadata: Any, trees: Iterable[Tree]) -> Jacobian:
-    names, *layout = metadata
-    return Jacobian({name: flatten(tree)[0] for name, tree in zip(names, trees, strict=True)}, *layout)
+    names, structure, specs, keep_none = metadata
+    rows = {name: flatten(tree)[0] for name, tree in zip(names, trees, strict=True)}
+    return Jacobian(rows, structure, _with_placements(specs, list(rows.values())), keep_none)
+
+
+def _with_placements(specs: Sequence[Spec | None], rows: Sequence[Row]) -> Sequence[Spec | None]:
+    """`specs`, placed as `rows` are now, which `gs.distribute` or `gs.replicate` may have changed."""
+    if not any(map(has_distributed, rows)):
+        return [spec and spec._replace(placement=None) for spec in specs]
+    entries = [next((x for x in column if x is not None), None) for column in zip(*rows, strict=True)]
+    return [
+        Spec.of(entry)._replace(dtype=spec.dtype) if spec and entry is not None else spec
+        for spec, entry in zip(specs, entries, strict=True)
+    ]
 
 
 # So that `gs.all_finite`, `gs.all_mean` and the rest see its rows.

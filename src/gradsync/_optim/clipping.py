@@ -12,7 +12,7 @@ from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
 from gradsync._torch.func import func_level
 from gradsync._torch.optim import multiply_each, norm_each
-from gradsync._tree.distributed import Placement, has_distributed, like, local_of, placement_of
+from gradsync._tree.distributed import Placement, has_distributed, like, local_of, placement_of, sharding_of
 from gradsync._tree.leaves import is_inexact, name_leaf, reject_hidden_tensors, widened
 from gradsync._tree.structure import Structure, Tree, flatten
 
@@ -95,8 +95,8 @@ def all_finite(tree: Tree) -> Tensor:
     device = _result_device(batches)
     faults: dict[Placement | None, Tensor] = {}
     for batch in batches:
-        fault = _moved(_has_non_finite(batch), device)
-        faults[batch.sharding] = faults[batch.sharding] | fault if batch.sharding in faults else fault
+        fault, sharding = _moved(_has_non_finite(batch), device), sharding_of(batch.placement)
+        faults[sharding] = faults[sharding] | fault if sharding in faults else fault
     found = torch.zeros((), dtype=torch.bool, device=device)
     for sharding, fault in faults.items():
         found |= fault if sharding is None else sum_over_shards(fault.float(), sharding, "all_finite") > 0
@@ -114,11 +114,6 @@ class _Batch(NamedTuple):
     leaves: list[Tensor]
     is_tracked: bool
     """Whether a derivative may be taken through the leaves."""
-
-    @property
-    def sharding(self) -> Placement | None:
-        """The placement, if this rank holds only a part of the leaves."""
-        return self.placement if self.placement and self.placement.shards > 1 else None
 
     def local_values(self) -> list[Tensor]:
         """The numbers that this rank holds, as dense real tensors."""
@@ -170,7 +165,8 @@ def _norm(batches: Sequence[_Batch], call: str) -> Tensor:
             parts = whole
         else:
             norms = norm_each(batch.local_values(), 2, dtype)
-            parts = partial.setdefault(batch.sharding, []) if batch.sharding else whole
+            sharding = sharding_of(batch.placement)
+            parts = partial.setdefault(sharding, []) if sharding else whole
         parts.append(_moved(torch.stack(norms), device))
     for sharding, parts in partial.items():
         whole.append(sum_over_shards(torch.cat(parts).square().sum(0, keepdim=True), sharding, call).sqrt())

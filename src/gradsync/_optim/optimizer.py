@@ -138,7 +138,7 @@ class Optimizer:
             _reject_shared(leaves.values())
 
         if has_distributed(values) or has_distributed(grad_leaves):
-            sharded.step(skip, recipe, moving, donate)
+            sharded.step(skip, recipe, list(leaves.values()), donate)
         elif is_builtin(self._cls):
             step_unless(skip, recipe, moving, donate)
         elif moving and not skip:

@@ -13,8 +13,16 @@ from torch.optim import Adafactor, Muon
 from gradsync._errors import UsageError, warn
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.skipping import step_unless
-from gradsync._optim.torch_state import check_shape, is_builtin, is_like_param, state_shapes
-from gradsync._tree.distributed import Placement, is_distributed, like, local_of, local_part, placement_of
+from gradsync._optim.torch_state import allocated_state, check_shape, is_builtin, is_like_param, state_shapes
+from gradsync._tree.distributed import (
+    Placement,
+    is_distributed,
+    like,
+    local_of,
+    own_rows,
+    placement_of,
+    sharding_of,
+)
 
 
 def check_class(cls: type) -> None:
@@ -28,14 +36,16 @@ def check_class(cls: type) -> None:
 
 
 def step(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Leaf], donate: bool) -> None:
-    """`step_unless`, for leaves of which some are distributed."""
+    """`step_unless`, for leaves of which some are distributed, and some may have no gradient."""
     check_class(recipe.cls)
+    moving = [(leaf, _checked_placement(recipe, leaf)) for leaf in leaves if leaf.grad is not None]
     _warn_if_unallocated(recipe, leaves)
+    for leaf in leaves:  # A checkpoint can be loaded only if it has all that `opt.init` allocates.
+        leaf.state = leaf.state or allocated_state(recipe, leaf.group, leaf.param)
     local: list[tuple[Leaf, Leaf]] = []
     gathered: list[Leaf] = []
-    for leaf in leaves:
-        placement = _checked_placement(recipe, leaf)
-        if recipe.cls in (Adafactor, Muon) and placement and placement.shards > 1:
+    for leaf, placement in moving:
+        if recipe.cls in (Adafactor, Muon) and sharding_of(placement):
             gathered.append(leaf)
         else:
             local.append((leaf, _as_plain(leaf, local_of)))
@@ -48,7 +58,7 @@ def step(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Leaf], don
         whole = _as_plain(leaf, _whole)
         step_unless(skip, recipe, [whole], donate=False)
         old_param, old_state = leaf.param, leaf.state
-        _take_results(leaf, whole, lambda tensor, param: like(local_part(tensor, param).clone(), param))
+        _take_results(leaf, whole, _cut_like)
         if donate:
             local_of(old_param).copy_(local_of(leaf.param))
             leaf.param = old_param
@@ -104,6 +114,10 @@ def _take_results(leaf: Leaf, plain: Leaf, wrap: Callable[[Tensor, Tensor], Tens
         for name, value in plain.state.items()
     }
     leaf.param = wrap(plain.param, leaf.param)
+
+
+def _cut_like(whole: Tensor, param: Tensor) -> Tensor:
+    return like(own_rows(whole, placement_of(param)).clone(), param)
 
 
 def _whole(leaf: Any) -> Tensor:

@@ -5,7 +5,7 @@ whole on every rank. It is replicated over any other dimension of the mesh.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -82,10 +82,23 @@ def like(local: Tensor, leaf: Tensor) -> Tensor:
     return local if placement is None else placement.wrap(local, leaf.shape)
 
 
-def local_part(whole: Tensor, leaf: Tensor) -> Tensor:
-    """A view of what this rank would hold of `whole`, if that were placed as `leaf` is."""
+def map_local(fn: Callable[..., Tensor], leaf: Tensor, *others: Tensor) -> Tensor:
+    """`fn` of this rank's parts of some leaves that are placed alike. It must treat each row alone."""
     placement = placement_of(leaf)
+    if placement is None:
+        return fn(leaf, *others)
+    local = fn(local_of(leaf), *map(local_of, others))
+    return placement.wrap(local, (len(leaf), *local.shape[1:]) if placement.is_sharded else local.shape)
+
+
+def own_rows(whole: Tensor, placement: Placement | None) -> Tensor:
+    """A view of what this rank would hold of `whole`, if that were placed so."""
     if placement is None or not placement.is_sharded:
         return whole
     rows = placement.local_rows(len(whole))
     return whole[rows.start : rows.stop]
+
+
+def sharding_of(placement: Placement | None) -> Placement | None:
+    """`placement`, if it leaves a rank only a part of the leaf."""
+    return placement if placement and placement.shards > 1 else None

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gradsync._jacobian.jacobian import Jacobian
-from gradsync._tree.leaves import widened
+from gradsync._tree.distributed import own_rows
+from gradsync._tree.leaves import Spec, widened
 from gradsync._tree.structure import Tree
 from gradsync.rules._checks import seeded
 from gradsync.rules._shared import Shared
@@ -39,20 +40,27 @@ def graddrop(jac: Jacobian, *, seed: int = 0, shared: Tree | None = None) -> Tre
     """
     part = Shared(jac, shared)
     leaves = []
-    for index, path in enumerate(part.paths):
+    for index, (path, spec) in enumerate(zip(part.paths, part.specs, strict=True)):
         entries = [entry for row in part.rows.values() if (entry := row[index]) is not None]
-        leaves.append(_one_sign(entries, seeded(seed, path, entries[0].device)) if entries else None)
+        leaves.append(_one_sign(entries, _draws(spec, seed, path)) if entries and spec else None)
     return part.complete(leaves)
 
 
-def _one_sign(entries: list[Tensor], generator: torch.Generator) -> Tensor:
+def _draws(spec: Spec, seed: int, path: str) -> Tensor:
+    """A uniform number for each real one. Every rank draws for the whole leaf, as one process would."""
+    shape = (*spec.shape, 2) if spec.dtype.is_complex else spec.shape
+    generator = seeded(seed, path, spec.device)
+    draws = torch.rand(shape, generator=generator, dtype=torch.float32, device=spec.device)
+    return own_rows(draws, spec.placement)
+
+
+def _one_sign(entries: list[Tensor], draws: Tensor) -> Tensor:
     if entries[0].is_complex():
         parts = [torch.view_as_real(entry.resolve_conj()) for entry in entries]
-        return torch.view_as_complex(_one_sign(parts, generator).contiguous())
+        return torch.view_as_complex(_one_sign(parts, draws).contiguous())
     positive = negative = torch.zeros_like(widened(entries[0]))
     for entry in entries:
         positive, negative = positive + entry.clamp(min=0), negative + entry.clamp(max=0)
     mass = positive - negative
-    draws = torch.rand(mass.shape, generator=generator, dtype=torch.float32, device=mass.device)
     chosen = torch.where(draws * mass < positive, positive, negative)
     return torch.where(mass.isfinite(), chosen, math.nan)

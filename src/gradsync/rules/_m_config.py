@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradsync._jacobian.jacobian import Jacobian
 from gradsync._optim.clipping import all_finite
+from gradsync._tree.distributed import map_local
 from gradsync._tree.structure import Tree
 from gradsync.rules._checks import check_number
 from gradsync.rules._config import config_weights
@@ -98,12 +99,19 @@ class MConFIG:
     def _rescale(self, direction: Moment, adam: State) -> tuple[Moment, State]:
         """`direction` over the root of the second moment. As in torch, a complex number is two real ones."""
         beta1, beta2, steps = self.beta1, self.beta2, adam["steps"] + 1
-        real = {path: torch.view_as_real(d) if d.is_complex() else d for path, d in direction.items()}
-        momentum = {path: d * (1 - beta1**steps) for path, d in real.items()}
+        real = {path: map_local(_as_real, d) for path, d in direction.items()}
+        momentum = blend({}, 0, real, 1 - beta1**steps)
         implied = blend(adam["momentum"], -beta1 / (1 - beta1), momentum, 1 / (1 - beta1))
-        squares = blend(adam["squares"], beta2, {path: g.square() for path, g in implied.items()}, 1 - beta2)
-        scaled = {}
-        for path, d in real.items():
-            quotient = d / ((squares[path] / (1 - beta2**steps)).sqrt() + self.eps)
-            scaled[path] = torch.view_as_complex(quotient) if direction[path].is_complex() else quotient
+        latest = {path: map_local(torch.square, grad) for path, grad in implied.items()}
+        squares = blend(adam["squares"], beta2, latest, 1 - beta2)
+
+        def divided(d: Tensor, square: Tensor) -> Tensor:
+            quotient = _as_real(d) / ((square / (1 - beta2**steps)).sqrt() + self.eps)
+            return torch.view_as_complex(quotient) if d.is_complex() else quotient
+
+        scaled = {path: map_local(divided, d, squares[path]) for path, d in direction.items()}
         return scaled, {"steps": steps, "momentum": momentum, "squares": squares}
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

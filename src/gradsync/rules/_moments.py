@@ -8,12 +8,14 @@ from torch import Tensor
 
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
+from gradsync._tree.distributed import local_of, map_local, placement_of
 from gradsync._tree.leaves import Spec, widened
 from gradsync.rules._from_gram import floats
 from gradsync.rules._shared import Shared
 
 Moment: TypeAlias = dict[str, Tensor]
-"""A vector in parameter space, in single precision at least. A missing path stands for zeros."""
+"""A vector in parameter space, in single precision at least, placed like the parameters. A missing path
+stands for zeros."""
 
 
 def live_rows(part: Shared) -> dict[str, Moment] | None:
@@ -21,26 +23,28 @@ def live_rows(part: Shared) -> dict[str, Moment] | None:
     norms = floats(part.jac.norms().detach().cpu())
     if not all(map(math.isfinite, norms)):
         return None
-    return {
-        name: {path: entry.detach() for path, entry in zip(part.paths, row, strict=True) if entry is not None}
-        for (name, row), norm in zip(part.rows.items(), norms, strict=True)
-        if norm > 0
-    }
+    rows = {}
+    for (name, row), norm in zip(part.rows.items(), norms, strict=True):
+        if norm > 0:
+            entries = zip(part.paths, row, part.specs, strict=True)
+            rows[name] = {path: spec.wrap(x.detach()) for path, x, spec in entries if spec and x is not None}
+    return rows
 
 
 def blend(old: Moment, keep: float, new: Moment, add: float) -> Moment:
     """`keep * old + add * new`, in new memory, on the device of `new`."""
     device = next((tensor.device for tensor in new.values()), None)
-    total = {path: tensor.to(device) * keep for path, tensor in old.items()}
+    total = {path: map_local(lambda x: x.to(device) * keep, tensor) for path, tensor in old.items()}
     for path, tensor in new.items():
         if path not in total:
-            total[path] = widened(tensor) * add
-        elif total[path].shape == tensor.shape:
-            total[path].add_(tensor, alpha=add)
+            total[path] = map_local(lambda x: widened(x) * add, tensor)
+        elif (total[path].shape, placement_of(total[path])) == (tensor.shape, placement_of(tensor)):
+            local_of(total[path]).add_(local_of(tensor), alpha=add)
         else:
             raise UsageError(
                 f"The rule's state holds {Spec.of(total[path])} for {path!r}, but its gradient is "
-                f"{Spec.of(tensor)}. After a change of parameters, start again from `init(names)`."
+                f"{Spec.of(tensor)}. After a change of parameters, start again from `init(names)`. If they "
+                "were only distributed, pass the state through `gs.distribute` too."
             )
     return total
 

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian, Row
+from gradsync._tree.distributed import is_distributed, local_of, own_rows
+from gradsync._tree.leaves import Spec
 from gradsync._tree.masks import MaskLeaf, masked, spread
 from gradsync._tree.structure import Tree
 
@@ -28,7 +31,7 @@ class Shared:
 
     @property
     def rows(self) -> dict[str, Row]:
-        """Each loss's governed leaves, in the order of `paths`."""
+        """This rank's parts of each loss's governed leaves, in the order of `paths`."""
         return self.jac._rows
 
     def combine(self, weights: Sequence[float]) -> Tree:
@@ -42,9 +45,7 @@ class Shared:
     def complete(self, governed: Row) -> Tree:
         """The gradient tree with these leaves where the rule governs, laid out as the parameters are."""
         leaves = [
-            leaf
-            if leaf is None or spec is None or (leaf.dtype, leaf.stride()) == (spec.dtype, spec.strides)
-            else spec.empty().copy_(leaf)
+            leaf if leaf is None or spec is None else _laid_out(local_of(leaf), spec)
             for leaf, spec in zip(governed, self.specs, strict=True)
         ]
         if self._mask is not None:
@@ -57,6 +58,12 @@ class Shared:
         return self._whole._tree(leaves)
 
 
+def _laid_out(local: Tensor, spec: Spec) -> Tensor:
+    if (local.dtype, local.stride()) == (spec.dtype, spec.strides):
+        return local
+    return local.new_empty_strided(local.shape, spec.strides, dtype=spec.dtype).copy_(local)
+
+
 def _selection(mask: Tree, jac: Jacobian) -> list[MaskLeaf]:
     paths = jac._structure.paths
     leaves = spread(mask, paths, jac._specs, "shared")
@@ -66,7 +73,18 @@ def _selection(mask: Tree, jac: Jacobian) -> list[MaskLeaf]:
                 f"shared has {leaf!r} for {path!r}, but a parameter is either shared or not. "
                 "Use a bool, or a tensor of bools."
             )
-    return leaves
+    return [_local_mask(leaf, spec) for leaf, spec in zip(leaves, jac._specs, strict=True)]
+
+
+def _local_mask(keep: MaskLeaf, spec: Spec | None) -> MaskLeaf:
+    """The mask of this rank's part of a leaf."""
+    if spec is None or not isinstance(keep, Tensor):
+        return keep
+    if is_distributed(keep):
+        if (keep.shape, Spec.of(keep).placement) == (spec.shape, spec.placement):
+            return local_of(keep)
+        keep = cast(Tensor, keep.full_tensor())  # type: ignore[attr-defined]
+    return own_rows(keep.expand(spec.shape), spec.placement) if keep.ndim else keep
 
 
 def _under(jac: Jacobian, mask: Sequence[MaskLeaf]) -> Jacobian:

@@ -17,7 +17,8 @@ def stacked(losses: Tree) -> tuple[list[str], Tensor]:
     given = by_name(losses)
     tensors = [loss for loss in given.values() if isinstance(loss, Tensor)]
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors], torch.float32)
-    like = torch.empty((), dtype=dtype, device=tensors[0].device if tensors else None)
+    devices = sorted((tensor.device for tensor in tensors), key=lambda device: device.type == "cpu")
+    like = torch.empty((), dtype=dtype, device=devices[0] if devices else None)
     names = sorted(given, key=path_order)
     if not names:
         raise UsageError(f"Found {losses!r} for the losses. Pass at least one.")
@@ -37,7 +38,7 @@ def stacked_like(tree: Tree, what: str, names: Sequence[str], like: Tensor) -> T
 
 def _scalar(value: object, name: str, what: str, like: Tensor) -> Tensor:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        return value.reshape(()).to(like)
+        return value.reshape(()).to(like, non_blocking=value.is_cpu)
     if value is None or isinstance(value, numbers.Real):
         return like.new_full((), 0 if value is None else float(value))
     found = (
