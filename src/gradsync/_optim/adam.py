@@ -4,7 +4,7 @@ For a small model, going through an instance, its `.grad`s and its `state` takes
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torch.optim.adam import adam
 from gradsync._optim.recipe import Leaf, Recipe, build
 from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
 from gradsync._torch.optim import fused_adam
+
+_Tensors: TypeAlias = list[Tensor]
+_Columns: TypeAlias = tuple[_Tensors, _Tensors, _Tensors, _Tensors, _Tensors, _Tensors]
 
 _SMALL_LEAF = 2**14
 """Up to this many elements, a CPU spends more time on Python's calls for a leaf than on its arithmetic."""
@@ -39,10 +42,14 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
         if group["fused"] and not has_tensors:
             fused_adam(*_columns(recipe, group, batch), **settings)
             continue
-        settings |= {"fused": group["fused"], "capturable": group["capturable"]}
+        settings |= {
+            "fused": group["fused"],
+            "capturable": group["capturable"],
+            "has_complex": first.is_complex(),
+        }
         for foreach, part in [(group["foreach"], batch)] if has_tensors else _by_foreach(group, batch):
             with torch.no_grad():
-                adam(*_columns(recipe, group, part), foreach, has_complex=first.is_complex(), **settings)
+                adam(*_columns(recipe, group, part), foreach=foreach, **settings)
 
 
 def _by_foreach(group: dict[str, Any], batch: list[Leaf]) -> list[tuple[bool | None, list[Leaf]]]:
@@ -58,7 +65,7 @@ def _by_foreach(group: dict[str, Any], batch: list[Leaf]) -> list[tuple[bool | N
     return [(True, small), (None, [leaf for leaf in batch if leaf.param.numel() > _SMALL_LEAF])]
 
 
-def _columns(recipe: Recipe, group: dict[str, Any], batch: list[Leaf]) -> Any:
+def _columns(recipe: Recipe, group: dict[str, Any], batch: list[Leaf]) -> _Columns:
     """The six lists of tensors that torch's functions take."""
     states = [leaf.state for leaf in batch]
     try:
