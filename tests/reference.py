@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
+from gradsync._step import plan
+from gradsync._wire import buffer_layout
 
 F64 = torch.float64
 
@@ -44,6 +47,15 @@ def assert_same_bits(results):
 def refused(*words):
     """Expect a UsageError with all of `words` in its message."""
     return pytest.raises(gs.UsageError, check=lambda error: all(word in str(error) for word in words))
+
+
+@contextlib.contextmanager
+def small_buckets():
+    """Give nearly every leaf a bucket of its own, in the plans that are made inside."""
+    plan._planner.cache_clear()
+    with mock.patch.object(buffer_layout, "_MIN_BUCKET_BYTES", 0):
+        yield
+    plan._planner.cache_clear()
 
 
 @contextlib.contextmanager

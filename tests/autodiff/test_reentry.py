@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import gradsync as gs
-from gradsync._step import packing
+from gradsync._wire import buffer_layout
 from tests.reference import assert_exact, module_grads, randn, refused
 
 
@@ -69,7 +69,7 @@ def test_also_where_a_mask_wants_nothing_before_the_function(engine):
 
 
 def test_also_in_a_large_model(engine, monkeypatch):
-    monkeypatch.setattr(packing, "_LARGE", 0)
+    monkeypatch.setattr(buffer_layout, "_MIN_BUCKET_BYTES", 0)
     params, apply = gs.functional(two_layers())
     with refused("'1."):
         gs.grad(lambda p: hiding(apply, p, randn(4, 3)), engine=engine)(params)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradsync as gs
-from gradsync._step import compiled, packing
+from gradsync._step import compiled
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -180,9 +180,7 @@ def test_a_custom_backward_and_a_checkpoint(graphs):
         lambda w, x: gs.checkpoint(Cube.apply, x) * w,
     ],
 )
-@pytest.mark.parametrize("large", [0, packing._LARGE])
-def test_a_penalty_with_a_custom_backward_is_refused(graphs, critic, large, monkeypatch):
-    monkeypatch.setattr(packing, "_LARGE", large)
+def test_a_penalty_with_a_custom_backward_is_refused(graphs, critic):
     step = gs.grad(lambda w, x: gs.penalties.r1(lambda x: critic(w, x), x), compile=True)
     with refused("autograd.Function", "compile=False"):
         step(randn(3), randn(2, 3))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import gradsync as gs
-from gradsync._step import reduce
+from gradsync._tree import scalars
 from tests.reference import assert_exact, assert_same_bits, counting, randn
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,7 +48,8 @@ def test_a_step_on_meta_reads_nothing_on_the_host(engine, transform, wire_dtype)
     step = busy_step("meta", engine, transform, wire_dtype=wire_dtype)
     with counting() as ops:
         (values, state), _ = step()
-    assert (ops["allreduce_"], ops["_local_scalar_dense"]) == (2 if wire_dtype else 1, 0)
+    for_counts = transform is gs.value_and_grad  # Its one gradient combines losses with different counts.
+    assert (ops["allreduce_"], ops["_local_scalar_dense"]) == ((2 if wire_dtype else 1) + for_counts, 0)
     assert all(x.is_meta for x in (*values.values(), *state.values()))
 
 
@@ -71,7 +72,7 @@ def test_the_arithmetic_that_stays_on_the_device_equals_the_hosts(ranks):
         step = busy_step("cpu", "func", rank=world.rank)
         on_host = step()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(reduce, "is_free_to_read", lambda tensor: False)
+            patch.setattr(scalars, "is_free_to_read", lambda tensor: False)
             return on_host, step()
 
     assert_exact(*ranks(2, work)[0])

@@ -1,10 +1,13 @@
 """Averaging: how counts travel, and the one division of a total by its count."""
 
+from typing import TypeVar, cast
+
 import torch
 from torch import Tensor
 
 from gradsync._tree.scalars import Scalar
 
+_Total = TypeVar("_Total", bound=Scalar)
 _BASE = 4096
 
 
@@ -19,9 +22,9 @@ def divisor(count: Scalar) -> Scalar:
     return torch.where(count == 0, 1, count) if isinstance(count, Tensor) else count or 1.0
 
 
-def average(total: Tensor, count: Scalar, scale: Scalar = 1, *, in_place: bool = False) -> Tensor:
+def average(total: _Total, count: Scalar, scale: Scalar = 1, *, in_place: bool = False) -> _Total:
     """`total / count`, with the loss scale undone. A count of 0 gives 0."""
     by = divisor(count) * scale
-    if not in_place:
-        return total / by
+    if not (in_place and isinstance(total, Tensor)):
+        return cast(_Total, total / by)
     return total.div_(by) if isinstance(by, Tensor) or by != 1 else total

@@ -18,7 +18,7 @@ from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import reject_hidden_tensors
 from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten, path_order
 from gradsync._wire.copies import copy_bytes, copy_tensors
-from gradsync._wire.exchange import Exchange
+from gradsync._wire.exchange import meet
 
 
 def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) -> Tree:
@@ -38,7 +38,7 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
     # Whatever may raise on the source alone comes before the ranks commit to the copies.
     data = _pickled({name: leaves[index] for name, index in others.items()}) if channel.rank == src else b""
     described = {name: _describe(leaves[index]) for name, index in positions.items()}
-    Exchange(f"gs.broadcast(src={src})", described, channel.wire_device()).meet(channel, {})
+    meet(channel, f"gs.broadcast(src={src})", described, {})
 
     with torch.no_grad():
         for index, value in zip(
@@ -67,7 +67,7 @@ def check_tree(tree: Tree, channel: Channel) -> None:
     described = {name: _describe(leaf) for name, leaf in named.items()}
     named |= shard_verdicts(named, channel)
     hashes = {name: _fingerprint(leaf) for name, leaf in named.items()} if channel.size > 1 else {}
-    Exchange("gs.check_replicas", described, channel.wire_device()).meet(channel, hashes)
+    meet(channel, "gs.check_replicas", described, hashes)
 
 
 def _positions(leaves: Sequence[Any], structure: Structure, call: str) -> dict[str, int]:

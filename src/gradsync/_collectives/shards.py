@@ -1,10 +1,18 @@
-"""Completing what each rank computed from its own shards."""
+"""Completing what each rank holds, or has computed from its own shards."""
 
+import optree
+import torch.distributed as dist
 from torch import Tensor
 
+from gradsync._errors import UsageError, name_ranks
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
-from gradsync._tree.distributed import Placement
+from gradsync._transport.world import Group, default_group
+from gradsync._tree.distributed import Placement, is_distributed, local_of
+from gradsync._tree.leaves import Spec
+from gradsync._tree.signature import Signature
+from gradsync._tree.structure import NAMESPACE, Tree, flatten
+from gradsync._wire.gather_shards import gather_shards
 from gradsync._wire.tensors import Collective, sum_tensors
 
 
@@ -18,3 +26,47 @@ def sum_over_shards(partial: Tensor, placement: Placement, call: str) -> Tensor:
     channel = shard_channel(placement)
     collective = Collective(channel, call, channel.wire_device(partial.device), ("the partial sums",))
     return sum_tensors(collective, [partial.detach()])[0]
+
+
+def holds_distributed(tree: Tree) -> bool:
+    """Whether some leaf is distributed. Arguments of any kind are asked this, so it never raises."""
+    if default_group() is None:
+        return False
+    try:
+        leaves = optree.tree_leaves(tree, namespace=NAMESPACE)
+    except RecursionError:
+        return False
+    return any(map(is_distributed, dict(zip(map(type, leaves), leaves, strict=True)).values()))
+
+
+def gather_tree(tree: Tree, call: str) -> Tree:
+    """`tree` with whole, plain tensors for its distributed leaves. Each mesh costs one exchange."""
+    leaves, structure = flatten(tree)
+    sharded: dict[Placement, dict[int, Spec]] = {}
+    for index in [index for index, leaf in enumerate(leaves) if is_distributed(leaf)]:
+        spec = Spec.of(leaves[index])
+        leaves[index] = local_of(leaves[index])
+        if spec.placement is not None and spec.placement.shards > 1:
+            sharded.setdefault(spec.placement, {})[index] = spec
+    for placement, specs in sharded.items():
+        names, shards = [repr(structure.paths[index]) for index in specs], [leaves[index] for index in specs]
+        whole = gather_shards(
+            shard_channel(placement), f"the gathering in {call}", names, list(specs.values()), shards
+        )
+        for index, leaf in zip(specs, whole, strict=True):
+            leaves[index] = leaf
+    return structure.unflatten(leaves)
+
+
+def check_shards_within(params: Signature, group: Group, call: str) -> None:
+    """Raise unless the ranks that sum a gradient include all that share the rows of its leaves."""
+    if group is None:
+        return
+    members = dist.get_process_group_ranks(group)
+    for placement in {spec.placement for spec in params.input_specs if spec.placement}:
+        holders = dist.get_process_group_ranks(placement.mesh.get_group(placement.mesh.ndim - 1))
+        if not set(holders) <= set(members):
+            raise UsageError(
+                f"The parameters are distributed over {name_ranks(holders)}, but the group of {call} has "
+                f"only {name_ranks(members)}. Pass the same `group` to both."
+            )

@@ -5,37 +5,46 @@ import functools
 import torch
 from torch import Tensor
 
+from gradsync._collectives.averaging import average
+from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
 from gradsync._tree.signature import Signature, signature_of
 from gradsync._tree.structure import Tree, flatten
-from gradsync._wire.exchange import Cargo, Exchange
+from gradsync._wire.buffer_layout import BufferLayout, Tail, WireOptions
+from gradsync._wire.grad_buffer import GradBuffer
+from gradsync._wire.reduction import Reduction
+
+_ROW = "the parameters"
 
 
 def average_grads(parameters: Tree, channel: Channel) -> None:
     """Set each `.grad` to its mean over the ranks, in one all-reduce, unless it is `None` on all of them."""
     leaves, structure = flatten(parameters)
     signature = signature_of(leaves, structure, "the parameters")
+    if signature.is_distributed:
+        raise UsageError(
+            "gs.sync_grads got distributed parameters, whose gradients come from a transform already synced. "
+            "Take them with `gs.value_and_grad` and `gs.assign_grads`, and leave out gs.sync_grads."
+        )
     inputs: list[Tensor] = [leaves[index] for index in signature.inexact]
-    packet = _packet(signature, channel.wire_device(signature.device or torch.device("cpu")))
+    device = channel.wire_device(signature.device or torch.device("cpu"))
+    buffer = GradBuffer(_layout(signature, WireOptions("gs.sync_grads", device, channel.size)))
     with torch.no_grad():
-        grads = [None if x.grad is None else x.grad.to_dense() for x in inputs]
-        present = [grad is not None for grad in grads]
-        claims = ReplicatedValues(names=signature.names, replicas=inputs)
-        [block], _, flags = packet.exchange(channel, [Cargo(grads, 1 / channel.size)], (), present, claims)
+        for number, members in buffer.layout.members[_ROW].items():
+            buffer.add(number, {i: grad.to_dense() for i in members if (grad := inputs[i].grad) is not None})
+        present = [x.grad is not None for x in inputs]
+        replicated = ReplicatedValues(names=signature.names, replicas=inputs)
+        flags = Reduction(buffer, channel, replicated).finish(present)
+        for total in buffer.sums(_ROW):
+            average(total, channel.size, in_place=True)
         is_used = present if all(present) else flags.tolist()
-        for x, grad, used in zip(inputs, packet.blocks[0].read(block.views), is_used, strict=True):
-            if used:
-                x.grad = grad.to(x.device)
+        for index, grad in buffer.gradients(_ROW).items():
+            if is_used[index]:
+                inputs[index].grad = grad
 
 
 @functools.lru_cache(maxsize=32)
-def _packet(signature: Signature, device: torch.device) -> Exchange:
-    inputs = signature.inexact
-    return Exchange(
-        "gs.sync_grads",
-        signature.describe(inputs),
-        device,
-        blocks=[signature.layout(inputs)],
-        scalars=len(inputs),
-    )
+def _layout(signature: Signature, wire: WireOptions) -> BufferLayout:
+    count = len(signature.inexact)
+    return BufferLayout(signature, {_ROW: range(count)}, Tail(scalars=count), wire)

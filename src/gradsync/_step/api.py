@@ -1,13 +1,13 @@
 """The public transforms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
-from gradsync._autodiff.engines import Engine
 from gradsync._errors import UsageError, did_you_mean
-from gradsync._step.options import LossOptions, Masks, Options, Stop, Unused, Weights
+from gradsync._step.loss_options import LossOptions, Masks, Stop, Weights
+from gradsync._step.options import EngineChoice, Options, Transform, Unused
 from gradsync._step.step import Step
 from gradsync._transport.world import Group
 from gradsync._tree.scalars import Scalar
@@ -26,12 +26,14 @@ def value_and_grad(
     stop: Stop | None = None,
     has_aux: bool = False,
     has_state: bool = False,
+    reduce_state: Mapping[str, str] | None = None,
     loss_scale: LossScale | Scalar | None = None,
     unused: Unused = "zeros",
     sync: bool = True,
     group: Group = None,
     wire_dtype: torch.dtype | None = None,
-    engine: Engine = "func",
+    overlap: bool = False,
+    engine: EngineChoice = "auto",
     compile: bool = False,
 ) -> Step:
     """Turn a function that returns losses into one that returns their global values and gradient.
@@ -44,20 +46,25 @@ def value_and_grad(
     Args:
         fn: A pure function that returns a scalar (named `"loss"`), or a nest of dicts, tuples and lists of
             them (named by dotted path). A loss may be a `gs.Mean`, or `None` for zero.
-        argnums: The position of the parameters, or a tuple of positions. They are any pytree.
+        argnums: The position of the parameters, or a tuple of positions. They are any pytree, and
+            may come from `gs.distribute`.
         weights: Loss name to a number or 0-d tensor, or a sequence for a tuple of losses; 1 where not given.
             The number 0 makes a metric, which is reported and never differentiated.
         masks: Loss name to a prefix of the parameter tree with bools, numbers or tensors. See `gs.mask`.
         stop: Loss name to the tag, or tags, that it holds constant. See `gs.tag`.
         has_aux: `fn` returns `(losses, aux)`. `aux` is detached and stays on its rank.
         has_state: `fn(params, state, ...)` returns `(losses, new_state)` or `(losses, new_state, aux)`.
-            Floating state becomes the mean over ranks, and other state rank 0's.
+            By default floating state becomes the mean over ranks, and other state rank 0's.
+        reduce_state: A glob on the state's dotted paths to how the ranks' values combine: `"mean"`, `"sum"`
+            (the old value plus every rank's change), `"min"`, `"max"`, `"first"` (rank 0's) or `"local"`.
         loss_scale: A `gs.LossScale` or a number, for float16. Values and gradients come back unscaled.
         unused: What a leaf gets if no rank used it: `"zeros"`, or `"none"` so that optimizers leave it alone.
         sync: With `False`, this rank's own results and no collective. Such a transform can be nested.
         group: The process group; by default the whole job.
         wire_dtype: The dtype in which gradients travel; by default the widest present, float32 at least.
-        engine: `"func"` runs `fn` under `torch.func.vjp`; `"autograd"` runs code that `torch.func` refuses.
+        overlap: Send each bucket of the gradient as soon as it is complete, during the backward pass.
+        engine: `"func"` runs `fn` under `torch.func.vjp`, and `"autograd"` under plain autograd. `"auto"`
+            starts with the first, and changes to the second for code that `torch.func` cannot run.
         compile: Compile the forward pass, the backward passes and the packing as one graph. A call that
             compiles first runs `fn` eagerly as well.
 
@@ -80,15 +87,17 @@ def value_and_grad(
         _positions(argnums),
         has_aux=has_aux,
         has_state=has_state,
+        reduce_state=reduce_state,
         loss_scale=loss_scale,
         unused=unused,
         sync=sync,
         group=group,
         wire_dtype=wire_dtype,
+        overlap=overlap,
         engine=engine,
         compile=compile,
     )
-    return Step(fn, options, LossOptions(weights, masks, stop))
+    return Step(Transform(fn, options, LossOptions(weights, masks, stop)))
 
 
 class Keywords(TypedDict, total=False):
@@ -99,12 +108,14 @@ class Keywords(TypedDict, total=False):
     stop: Stop | None
     has_aux: bool
     has_state: bool
+    reduce_state: Mapping[str, str] | None
     loss_scale: LossScale | Scalar | None
     unused: Unused
     sync: bool
     group: Group
     wire_dtype: torch.dtype | None
-    engine: Engine
+    overlap: bool
+    engine: EngineChoice
     compile: bool
 
 
@@ -119,7 +130,7 @@ def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, **options: 
         assert gs.grad(torch.sin)(torch.tensor(0.0)) == 1
         ```
     """
-    return Step(fn, *_read("gs.grad", argnums, options, per_loss=False), with_values=False)
+    return Step(_transform("gs.grad", fn, argnums, options, per_loss=False), with_values=False)
 
 
 def value_and_jacobian(
@@ -140,7 +151,7 @@ def value_and_jacobian(
         assert jac["b"].tolist() == [-1, 1]
         ```
     """
-    return Step(fn, *_read("gs.value_and_jacobian", argnums, options, per_loss=True))
+    return Step(_transform("gs.value_and_jacobian", fn, argnums, options, per_loss=True))
 
 
 def evaluate(fn: Callable[..., Any], *, has_aux: bool = False, group: Group = None) -> Step:
@@ -161,17 +172,17 @@ def evaluate(fn: Callable[..., Any], *, has_aux: bool = False, group: Group = No
         assert accuracy(gs.Microbatches([torch.tensor([1, 1, 1]), torch.tensor([0])])) == 0.75
         ```
     """
-    return Step(fn, Options("gs.evaluate", (), has_aux=has_aux, group=group), LossOptions())
+    return Step(Transform(fn, Options("gs.evaluate", (), has_aux=has_aux, group=group), LossOptions()))
 
 
-def _read(
-    call: str, argnums: int | tuple[int, ...], given: Keywords, per_loss: bool
-) -> tuple[Options, LossOptions]:
+def _transform(
+    call: str, fn: Callable[..., Any], argnums: int | tuple[int, ...], given: Keywords, per_loss: bool
+) -> Transform:
     for name in given.keys() - Keywords.__optional_keys__:
         raise TypeError(f"{call} has no option {name!r}.{did_you_mean(name, Keywords.__optional_keys__)}")
     rest: dict[str, Any] = dict(given)
-    mix = LossOptions(rest.pop("weights", None), rest.pop("masks", None), rest.pop("stop", None))
-    return Options(call, _positions(argnums), per_loss=per_loss, **rest), mix
+    loss_options = LossOptions(rest.pop("weights", None), rest.pop("masks", None), rest.pop("stop", None))
+    return Transform(fn, Options(call, _positions(argnums), per_loss=per_loss, **rest), loss_options)
 
 
 def _positions(argnums: Any) -> int | tuple[int, ...]:

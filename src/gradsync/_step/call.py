@@ -5,93 +5,175 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
 from gradsync._errors import UsageError
-from gradsync._step.options import Options
+from gradsync._guard.channel import Channel
+from gradsync._step.losses import Kinds
+from gradsync._step.options import Options, Transform
+from gradsync._step.plan import Plan, planner_of
+from gradsync._step.state import StateLayout
+from gradsync._torch.clones import clone_each
+from gradsync._torch.sequence import sequence_number
+from gradsync._transport.world import default_device, default_group
 from gradsync._tree.objects import spare_copy
+from gradsync._tree.scalars import Scalar, on_host
 from gradsync._tree.signature import signature_of
-from gradsync._tree.structure import Tree, flatten, map_tensors
+from gradsync._tree.structure import Structure, Tree, flatten
 from gradsync._values.microbatches import Microbatches, rows_of
+from gradsync._wire.buffer_layout import WireOptions
 
 _END = object()
+_NO_WIRE = WireOptions("", torch.device("cpu"), ranks=1)
+_MANY_RANKS = 128
 
 
 class Piece(NamedTuple):
-    """One micro-batch: the value of each `Microbatches` argument, by position or keyword."""
+    """One micro-batch, or the whole batch."""
 
     arguments: dict[int | str, Tree]
+    """The value of each `Microbatches` argument, by position or keyword."""
     weight: int
+    """What it counts for in a plain loss."""
+    number: int | None
+    """`None` for the whole batch."""
+    is_last: bool
+    """Whether it is known to be the last."""
 
 
 class Call:
-    """The parameters, state and micro-batches among a call's arguments."""
+    """The parameters, state and micro-batches among a call's arguments.
 
-    def __init__(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._options, self._args, self._kwargs = options, args, kwargs
-        self._is_single = isinstance(options.argnums, int)
-        self.positions = _positions(options, len(args))
+    The *inputs* are the floating and complex leaves of the parameters, sorted by path, and gathered if they
+    are distributed.
+    """
+
+    def __init__(self, transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.fn, self.options, self.loss_options = self._transform = transform
+        self.positions = _positions(self.options, len(args))
         everything = itertools.chain(enumerate(args), kwargs.items())
-        self._batches: dict[Any, Microbatches] = {k: v for k, v in everything if isinstance(v, Microbatches)}
-        if self._batches.keys() & set(self.positions):
+        self.batches: dict[Any, Microbatches] = {k: v for k, v in everything if isinstance(v, Microbatches)}
+        if self.batches.keys() & set(self.positions):
             raise UsageError(
                 "argnums points to a gs.Microbatches, which has no single gradient. For gradients of "
                 "activations, loop over the pieces with `sync=False`."
             )
-        chosen = tuple(args[position] for position in self.positions)
-        self._leaves, self.structure = flatten(chosen[0] if self._is_single else chosen)
+        self.rows = next((rows for b in self.batches.values() if (rows := rows_of(b)) is not None), None)
+
+        self._leaves, self.structure = self._parameters(args)
         self.params = signature_of(self._leaves, self.structure, "the parameters")
+        others = [x for position, x in enumerate(args) if position not in self.positions]
+        self._args, self._kwargs = args, kwargs
+        if self.params.is_distributed or holds_distributed((others, kwargs)):
+            self._args, self._kwargs = gather_tree((args, kwargs), self.options.call)
+            self._leaves = self._parameters(self._args)[0]
+            if not self.options.sync:  # This rank's own gradient is whole.
+                self.params = signature_of(self._leaves, self.structure, "the parameters")
         self.inputs: list[Tensor] = [self._leaves[index] for index in self.params.inexact]
-        if options.differentiates and not self.inputs:
+        if self.options.differentiates and not self.inputs:
             raise UsageError(
-                f"Argument {options.argnums} has no floating or complex tensor to differentiate. Pass the "
-                "parameters there, or point `argnums` to them."
+                f"Argument {self.options.argnums} has no floating or complex tensor to differentiate. Pass "
+                "the parameters there, or point `argnums` to them."
             )
-        self.state: Tree = args[1] if options.has_state else None
-        self.in_pieces = bool(self._batches)
-        self.rows = next((rows for b in self._batches.values() if (rows := rows_of(b)) is not None), None)
+        self.state: Tree = self._args[1] if self.options.has_state else None
+        self.bound = self.loss_options.bound_to(self.params)
+        self.planner = planner_of(transform, self.bound)
+        self.scale = self.precise(self.options.scale)
+
+    def precise(self, scalar: Scalar) -> Scalar:
+        """A constant as a Python number if that is free, and otherwise in the precision of the results."""
+        scalar = on_host(scalar)
+        return scalar.to(self.planner.dtype) if isinstance(scalar, Tensor) else scalar
+
+    def seed(self, name: str) -> Scalar:
+        """What the backward pass starts from at the mean of the loss called `name`."""
+        return self.precise(self.loss_options.weight(name)) * self.scale
+
+    def plan(self, kinds: Kinds, state: StateLayout | None = None, wire: WireOptions | None = None) -> Plan:
+        """The plan for these losses. A call that sends nothing needs no `wire`."""
+        return self.planner.plan(self._transform, self.bound, kinds, state, wire or _NO_WIRE)
+
+    def wire_options(self, channel: Channel) -> WireOptions:
+        options, device = self.options, channel.wire_device(self.params.device or default_device())
+        if self.params.is_distributed:
+            check_shards_within(self.params, options.group, options.call)
+        if options.wire_dtype == torch.bfloat16 and channel.size >= _MANY_RANKS:
+            self.planner.warn_once(
+                "wire_dtype",
+                f"wire_dtype is bfloat16 on {channel.size} ranks. The sum is rounded to 8 bits each time "
+                "that a rank's part is added, so its error grows with the ranks, to several percent. Leave out "
+                "`wire_dtype`, and use `overlap=True` or more micro-batches if the network is slow.",
+            )
+        return WireOptions(options.call, device, channel.size, options.wire_dtype, options.overlap)
+
+    def collectives_so_far(self) -> int:
+        """A number that changes whenever anybody runs a collective on this call's group."""
+        return sequence_number(self.options.group or default_group()) if self.options.sync else 0
 
     def pieces(self) -> Iterator[Piece]:
-        if not self._batches:
-            yield Piece({}, 1)
-            return
-        for index, values in enumerate(itertools.zip_longest(*self._batches.values(), fillvalue=_END)):
-            if any(value is _END for value in values):
-                raise UsageError(
-                    f"One gs.Microbatches argument ended after {index} pieces, and another went on. "
-                    "Put their data in one: `gs.Microbatches.split((x, y), n)`."
-                )
-            yield Piece(dict(zip(self._batches, values, strict=True)), self.rows[index] if self.rows else 1)
+        if not self.batches:
+            return iter([Piece({}, 1, None, True)])
+        # Knowing the last piece takes reading one ahead, which only overlap needs.
+        return _marking_last(self._microbatches()) if self.options.overlap else self._microbatches()
 
     def arguments(
         self, inputs: Sequence[Tensor], state: Tree, piece: Piece
     ) -> tuple[list[Any], dict[str, Any]]:
         """What to call `fn` with."""
+        leaves = list(self._leaves)
+        for index, x in zip(self.params.inexact, inputs, strict=True):
+            leaves[index] = x
+        chosen = self.structure.unflatten(leaves)
+        trees = [chosen] if isinstance(self.options.argnums, int) else chosen
+        given = dict(zip(self.positions, trees, strict=True)) | piece.arguments
+        if self.options.has_state:  # fn may update it in place, and the old one must still show what changed.
+            given[1] = _cloned(state)
         args, kwargs = list(self._args), dict(self._kwargs)
-        if self._options.has_state:  # fn may update it in place; the old one must still show what changed.
-            state = map_tensors(Tensor.clone, state)
-        chosen = self.structure.unflatten(self.scatter(inputs, self._leaves))
-        given = dict(zip(self.positions, [chosen] if self._is_single else chosen, strict=True))
-        for key, value in (given | piece.arguments | ({1: state} if self._options.has_state else {})).items():
+        for key, value in given.items():
             if isinstance(key, str):
                 kwargs[key] = value
             else:
                 args[key] = value
         return args, kwargs
 
-    def rehearsal(self, piece: Piece) -> tuple["Call", Piece]:
-        """This call and piece, for an extra run of `fn` that must leave no trace on the arguments."""
+    def with_copies(self, piece: Piece) -> tuple["Call", Piece]:
+        """This call and piece, for an extra run of `fn` that must not change the caller's arguments."""
         spare = copy.copy(self)
         spare._args = tuple(x if n in self.positions else spare_copy(x) for n, x in enumerate(self._args))
         spare._kwargs = spare_copy(self._kwargs)
         return spare, piece._replace(arguments=spare_copy(piece.arguments))
 
-    def scatter(self, values: Sequence[Any], others: Sequence[Any] | None = None) -> list[Any]:
-        """A list with all the leaves, from one with a value for each input."""
-        leaves = [None] * len(self._leaves) if others is None else list(others)
-        for index, value in zip(self.params.inexact, values, strict=True):
-            leaves[index] = value
-        return leaves
+    def _parameters(self, args: tuple[Any, ...]) -> tuple[list[Any], Structure]:
+        chosen = tuple(args[position] for position in self.positions)
+        return flatten(chosen[0] if isinstance(self.options.argnums, int) else chosen)
+
+    def _microbatches(self) -> Iterator[Piece]:
+        for number, values in enumerate(itertools.zip_longest(*self.batches.values(), fillvalue=_END)):
+            if any(value is _END for value in values):
+                raise UsageError(
+                    f"One gs.Microbatches argument ended after {number} pieces, and another went on. "
+                    "Put their data in one: `gs.Microbatches.split((x, y), n)`."
+                )
+            weight = self.rows[number] if self.rows else 1
+            yield Piece(dict(zip(self.batches, values, strict=True)), weight, number, False)
+
+
+def _marking_last(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    piece = next(pieces, None)
+    while piece is not None:
+        # The source may refill this piece's tensors with the next one's, so the piece is copied first.
+        piece = piece._replace(arguments=spare_copy(piece.arguments))
+        following = next(pieces, None)
+        yield piece._replace(is_last=following is None)
+        piece = following
+
+
+def _cloned(state: Tree) -> Tree:
+    leaves, structure = flatten(state)
+    clones = iter(clone_each([leaf for leaf in leaves if isinstance(leaf, Tensor)]))
+    return structure.unflatten([next(clones) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
 def _positions(options: Options, count: int) -> list[int]:
@@ -112,16 +194,17 @@ def _positions(options: Options, count: int) -> list[int]:
     return positions
 
 
-def split_result(result: Any, has_state: bool, has_aux: bool) -> tuple[Tree, Tree, Tree]:
+def split_result(result: Any, options: Options) -> tuple[Tree, Tree, Tree]:
     """The losses, the new state and the aux in what `fn` returned."""
-    parts = ["losses", *["new_state"] * has_state, *["aux"] * has_aux]
-    if len(parts) == 1:
+    if not (options.has_state or options.has_aux):
         return result, None, None
-    if not isinstance(result, tuple | list) or len(result) != len(parts):
-        flags = " and ".join(["has_state=True"] * has_state + ["has_aux=True"] * has_aux)
+    extras = {"has_state": "new_state", "has_aux": "aux"}
+    given = {flag: part for flag, part in extras.items() if getattr(options, flag)}
+    if not isinstance(result, tuple | list) or len(result) != 1 + len(given):
+        flags = " and ".join(f"{flag}=True" for flag in given)
         size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
         raise UsageError(
-            f"With {flags}, fn must return `({', '.join(parts)})`, "
+            f"With {flags}, fn must return `(losses, {', '.join(given.values())})`, "
             f"but it returned a {type(result).__name__}{size}."
         )
-    return result[0], result[1] if has_state else None, result[-1] if has_aux else None
+    return result[0], result[1] if options.has_state else None, result[-1] if options.has_aux else None

@@ -1,14 +1,17 @@
-"""`compile=True`: the forward pass, the backward passes and the packing as one graph.
+"""`compile=True`: the forward pass and the backward passes as one graph.
 
 Dynamo traces `fn` alone, and guards every Python value and captured tensor that it reads. Its graph is then
-run inside the same scope and passes as an eager call, while Inductor traces that. Each compilation follows an
-eager trial of the same call, which names the losses and raises the usual errors.
+run under the same passes as an eager call, while Inductor traces that. Each compilation follows a *trial*: an
+eager run of the same call, which names the losses and raises the usual errors.
 """
 
-import functools
+import contextlib
 import itertools
+import threading
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,82 +23,77 @@ from gradsync._autodiff.audit import check_unwritten
 from gradsync._autodiff.generators import keeping_generators
 from gradsync._autodiff.graph import is_foreign_function, reachable
 from gradsync._autodiff.release import release
-from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
-from gradsync._guard.channel import Channel
 from gradsync._guard.channels import alone
+from gradsync._step.backward import Weighting, run_backward
 from gradsync._step.call import Call, Piece, split_result
-from gradsync._step.differentiate import Differentiator, Outcome, code_of
-from gradsync._step.gradient_graph import (
-    OTHER_LOSSES,
-    Compilation,
-    GradientGraph,
-    distinct_masks,
-    mark,
-    traced,
-)
-from gradsync._step.losses import Losses, parse
-from gradsync._step.packing import room_after
+from gradsync._step.forward import Forward, run_eagerly
+from gradsync._step.gradient_graph import OTHER_LOSSES, GradientGraph, Trial, distinct_masks, mark, traced
+from gradsync._step.local import LeafSums
+from gradsync._step.losses import parse
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import compile_graph, compiler_settings
-from gradsync._tree.scalars import vector
+from gradsync._torch.profiler import named_range
+from gradsync._torch.writes import undoing_writes
+from gradsync._tree.scalars import on_host, vector
 from gradsync._tree.structure import Tree
 
 _VERSIONS = 32  # Graphs for one function, before a value that keeps changing is reported.
+_compiling = threading.RLock()
 
 
-class Compiled(Differentiator):
-    """Runs `fn` compiled on one piece at a time."""
-
-    def __call__(self, call: Call, piece: Piece, state: Tree, channel: Channel | None) -> Outcome:
-        if is_nested():  # The outer transform must see this one's graph.
-            return super().__call__(call, piece, state, channel)
-        writes = write_counts(call.inputs)
-        outcome = self._run(call, piece, state)
-        check_unwritten(call.inputs, writes, call.params)
-        self.mix.check(outcome.losses.kinds)
-        return outcome
-
-    def _run(self, call: Call, piece: Piece, state: Tree) -> Outcome:
-        program = _program(self._key(call))
-        if program.names:
-            try:
-                return program.run(self, call, piece, state, None)
-            except Exception:
-                pass  # No graph fits. If fn is at fault, the trial says so in the usual words.
-        with alone(), keeping_generators(call.inputs[0].device), tracing.trial(), _Trial() as watch:
-            trial = Differentiator(self.fn, self.options, self.mix)(*call.rehearsal(piece), state, None)
-        program.names += [name for name in trial.losses.kinds if name not in program.names]
-        for static_ints in (False, True):  # Some derivatives cannot take an integer that varies.
-            try:
-                with compiler_settings(_VERSIONS, static_ints):
-                    return program.run(self, call, piece, state, (trial, watch.has_functions))
-            except Exception as error:
-                failure = error
-        raise UsageError(
-            "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If it "
-            f"was compiled {_VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n{failure}"
-        ) from failure
-
-    def _key(self, call: Call) -> Hashable:
-        """All that a graph depends on and dynamo cannot see."""
-        mix, options, params = self.mix, self.options, call.params
-        slots = {id(x): slot for slot, x in enumerate(distinct_masks(mix, params))}
-        masks = tuple(
-            (name, tuple(("tensor", slots[id(x)]) if id(x) in slots else x for x in mask.leaves))
-            for name, mask in mix.spread_masks(params).items()
-        )
-        # A non-zero weight matters only where it overrides a zero above it.
-        zeros = tuple(name for name in mix.weights if mix.is_metric(name))
-        overrides = tuple(name for name in mix.weights if name.startswith(tuple(f"{z}." for z in zeros)))
-        flags = options.has_state, options.has_aux, options.per_loss, options.sync, options.unused
-        plan = flags, masks, zeros, overrides, tuple(mix.stop.items())
-        return code_of(self.fn), tuple(call.positions), params, plan
+@contextlib.contextmanager
+def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
+    """Run `fn` and its backward passes on one piece, as a graph that is compiled if none fits."""
+    writes = write_counts(call.inputs)
+    program: _Program | None = call.planner.program
+    forward = None
+    if program is not None and program.names:
+        with contextlib.suppress(_NoGraph):  # If fn is at fault, the trial says so in the usual words.
+            forward = program.run(call, piece, state, None)
+    if forward is None:
+        with _compiling:
+            forward = _compile_and_run(call, piece, state)
+    check_unwritten(call.inputs, writes, call.params)
+    yield forward
 
 
-class _Trial(TorchFunctionMode):
-    """Watches the eager run for what the compiler would get wrong with no error."""
+def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
+    trial = _run_trial(call, piece, state)
+    program = call.planner.program = call.planner.program or _Program()
+    program.names = [*program.names, *(name for name in trial.losses.kinds if name not in program.names)]
+    for static_ints in (False, True):  # Some derivatives cannot take an integer that varies.
+        try:
+            with compiler_settings(_VERSIONS, static_ints):
+                return program.run(call, piece, state, trial)
+        except _NoGraph as error:
+            failure = error.__cause__
+    raise UsageError(
+        "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If it "
+        f"was compiled {_VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n{failure}"
+    ) from failure
+
+
+def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
+    with (
+        alone(),
+        keeping_generators(call.inputs[0].device),
+        undoing_writes(),
+        tracing.trial(),
+        _TrialChecks() as checks,
+        run_eagerly(*call.with_copies(piece), state) as forward,
+    ):
+        call.loss_options.check(forward.losses.kinds)
+        assert forward.recording is not None
+        losses = forward.recording.result[0]
+        weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
+        run_backward(call, forward, weighting, LeafSums(len(call.inputs), in_place=True))
+    return Trial(losses, forward.tags, checks.has_functions)
+
+
+class _TrialChecks(TorchFunctionMode):
+    """Watches the trial for what the compiler would get wrong with no error."""
 
     has_functions = False
 
@@ -107,68 +105,89 @@ class _Trial(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _NoGraph(Exception):
+    """No graph fits the call, and none could be made. The cause says why."""
+
+
+@dataclass
+class _Attempt:
+    """What one run of a program shares with the backend and the graph, which dynamo calls in between."""
+
+    call: Call
+    leaves: list[Tensor]
+    names: list[str]
+    trial: Trial | None
+    graph: GradientGraph | None = None
+    """The graph that dynamo chose, from the moment that it starts to run."""
+    gradients: Sequence[Tensor | None] = ()
+
+
+_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+
+
 class _Program:
-    """The graphs of one function under one plan. Transforms that are rebuilt find it again."""
+    """The graphs of one function under one planner."""
 
     _serial = itertools.count()
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self._compilation: Compilation | None = None
-        self._results: list[tuple[dict[str, Any], set[str], list[tuple[str, str]]]] = []
+        """Every loss seen so far, in the order in which the graphs take their seeds."""
         torch.compiler.allow_in_graph([mark, tags.tag_in_graph])
         # Dynamo keeps its graphs, and which sizes it has seen change, by code object and name.
         code = traced.__code__.replace(co_name=f"gradsync_step_{next(self._serial)}")
-        self._entry = torch.compile(
-            types.FunctionType(code, traced.__globals__), backend=self._backend, fullgraph=True
-        )
+        entry = types.FunctionType(code, traced.__globals__)
+        self._entry = torch.compile(entry, backend=_backend, fullgraph=True)
 
-    def run(
-        self, owner: Compiled, call: Call, piece: Piece, state: Tree, trial: tuple[Outcome, bool] | None
-    ) -> Outcome:
-        options, device = owner.options, call.inputs[0].device
-        leaves = [x.detach().requires_grad_() for x in call.inputs]
-        weights = [owner.seed(name) for name in self.names]
-        constants = [vector(weights, torch.float64, device), *distinct_masks(owner.mix, call.params)]
-        args, kwargs = call.arguments(leaves, state, piece)
-        self._compilation = trial and Compilation(
-            owner, call.params, leaves, list(self.names), *trial, room_after(call)
-        )
+    def run(self, call: Call, piece: Piece, state: Tree, trial: Trial | None) -> Forward:
+        """Without a `trial`, only a graph that exists may run."""
+        options, device = call.options, call.inputs[0].device
+        attempt = _Attempt(call, [x.detach().requires_grad_() for x in call.inputs], self.names, trial)
+        seeds = vector([call.seed(name) for name in attempt.names], call.planner.dtype, device)
+        constants = [seeds, *distinct_masks(call.bound)]
+        args, kwargs = call.arguments(attempt.leaves, state, piece)
+        token = _attempt.set(attempt)
         try:
-            with torch.enable_grad(), tracing.active():
+            with torch.enable_grad(), tracing.active(), named_range("compiled graph", options.call):
                 result, _ = self._entry(
-                    owner.fn, args, kwargs, constants, options.has_state or options.has_aux
+                    call.fn, args, kwargs, constants, options.has_state or options.has_aux
                 )
+        except Exception as error:
+            if attempt.graph is not None:  # It is the error of a graph that ran, such as a lack of memory.
+                raise
+            raise _lack_of_memory(error) or _NoGraph() from error
         finally:
-            self._compilation = None
-        blocks, produced, expected = self._results.pop()
-        losses, state, aux = split_result(result, options.has_state, options.has_aux)
+            _attempt.reset(token)
+        assert attempt.graph is not None
+        losses, new_state, aux = split_result(result, options)
         parsed = parse(losses, piece.weight)
-        if _tensors_among(parsed) != expected:
-            raise UsageError(OTHER_LOSSES)
-        return Outcome(parsed.map(Tensor.detach), blocks, release(state), release(aux), produced)
-
-    def _backend(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:
-        if self._compilation is None:
-            raise UsageError("This call needs a new graph, and so a trial.")
-        gradient = GradientGraph(graph, inputs, self._compilation)
-        compiled = compile_graph(graph, inputs)
-        count, unpack, produced = gradient.outputs, gradient.unpacker(), self._compilation.trial.tags
-        expected = _tensors_among(self._compilation.trial.losses)
-
-        def run(*args: Any) -> Sequence[Any]:
-            outputs = compiled(*args)
-            self._results.append((unpack(outputs[count:]), produced, expected))
-            return outputs[:count]
-
-        return run
+        if attempt.graph.losses != GradientGraph.losses_of(parsed):
+            raise UsageError(f"fn cannot be compiled. {OTHER_LOSSES}")
+        gradients = attempt.graph.by_row_and_kind(attempt.gradients)
+        values = parsed.map(lambda x: on_host(x.detach()))
+        return Forward(values, release(new_state), release(aux), attempt.graph.tags, gradients=gradients)
 
 
-def _tensors_among(losses: Losses) -> list[tuple[str, str]]:
-    """Their names and kinds, in the order by which a graph knows them."""
-    return [(name, losses.kinds[name]) for name, x in losses.values.items() if isinstance(x, Tensor)]
+def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:
+    attempt = _attempt.get()
+    if attempt.trial is None:
+        raise UsageError("This call needs a new graph, and so a trial.")
+    graph = GradientGraph(module, inputs, attempt.call, attempt.leaves, attempt.names, attempt.trial)
+    compiled = compile_graph(module, inputs)
+    graph.forget_call()
+
+    def run(*args: Any) -> Sequence[Any]:
+        running = _attempt.get()
+        running.graph = graph
+        outputs = compiled(*args)
+        running.gradients = outputs[graph.outputs :]
+        return outputs[: graph.outputs]
+
+    return run
 
 
-@functools.lru_cache(maxsize=64)
-def _program(key: Hashable) -> _Program:
-    return _Program()
+def _lack_of_memory(error: BaseException | None) -> BaseException | None:
+    """The out-of-memory error that the compiler has wrapped in `error`, if there is one."""
+    while error is not None and not isinstance(error, torch.OutOfMemoryError | MemoryError):
+        error = error.__cause__ or error.__context__
+    return error

@@ -1,21 +1,24 @@
 """Telling what a step will do."""
 
+import collections
 import dataclasses
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradsync._autodiff.generators import keeping_generators
-from gradsync._guard.channels import alone
+from gradsync._guard.channels import alone, channel_of
+from gradsync._step.accumulator import Accumulator
+from gradsync._step.backward import Weighting, eager_passes, read_on_host, run_backward
 from gradsync._step.call import Call
-from gradsync._step.differentiate import Differentiator
+from gradsync._step.forward import run_eagerly
 from gradsync._step.losses import LONE
-from gradsync._step.options import LossOptions, Options
-from gradsync._step.route import route_of
+from gradsync._step.options import Transform
 from gradsync._step.state import StateTransfer
-from gradsync._step.tally import Tally
+from gradsync._step.synced import overlap_obstacle
+from gradsync._torch.writes import undoing_writes
 from gradsync._transport.world import default_device
 from gradsync._tree.structure import prefixes
 from gradsync._values.table import Table
@@ -29,7 +32,7 @@ class Explanation:
         reached: For each loss, the paths of the parameters that it trains, after its stops and its mask.
         unreached: The parameters that no loss trains.
         passes: The number of backward passes to the parameters, over all pieces.
-        wire_bytes: The size of the all-reduce; 0 with `sync=False`.
+        wire_bytes: The size of what the step sums over the ranks; 0 with `sync=False`.
     """
 
     reached: dict[str, tuple[str, ...]]
@@ -46,54 +49,104 @@ class Explanation:
         return f"{self._table.html()}<p>{'<br>'.join(map(html.escape, self._notes))}</p>"
 
 
-def explain(
-    fn: Callable[..., Any], options: Options, mix: LossOptions, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Explanation:
-    call = Call(options, args, kwargs)
-    apart = dataclasses.replace(options, per_loss=True, unused="none")
-    as_asked, by_loss = Differentiator(fn, options, mix), Differentiator(fn, apart, mix)
-    tally, passes, short_passes = Tally(apart, call.state, in_place=True), 0, 0
-    device = call.params.device or default_device()
-    with alone():
-        for piece in call.pieces():
-            with keeping_generators(device):
-                full, short = as_asked(*call.rehearsal(piece), tally.state, None).walks
-            with keeping_generators(device):
-                tally.add(by_loss(*call.rehearsal(piece), tally.state, None))
-            passes, short_passes = passes + full, short_passes + short
+class _Reached:
+    """A sink that notes which inputs each row has a gradient for, and keeps no gradient."""
+
+    is_sending = False
+
+    def __init__(self, inputs: int) -> None:
+        self.inputs: dict[str, set[int]] = collections.defaultdict(set)
+        self._all = range(inputs)
+
+    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+        return {0: self._all}
+
+    def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
+        self.inputs[row].update(grads)
+
+
+def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+    call, options = Call(transform, args, kwargs), transform.options
+    by_loss = Call(transform._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
+    accumulator, sink = Accumulator(call.state, call.planner.dtype), _Reached(len(call.inputs))
+    passes, short_passes, obstacle = 0, 0, None
+    for piece in call.pieces():
+        with (
+            alone(),
+            keeping_generators(call.params.device or default_device()),
+            undoing_writes(),
+            run_eagerly(*call.with_copies(piece), accumulator.state) as forward,
+        ):
+            call.loss_options.check(forward.losses.kinds)
+            accumulator.add(forward)
+            if not options.differentiates:
+                continue
+            plan, counts = call.plan(forward.losses.kinds), read_on_host(forward.losses.counts)
+            is_merged = piece.number is None and not options.compile
+            planned = Weighting(plan.passes if is_merged else plan.passes_by_count, counts)
+            for _, backward in eager_passes(call, forward, planned):
+                passes, short_passes = passes + 1, short_passes + len(backward.short_passes)
+            obstacle = overlap_obstacle(
+                plan, forward._replace(recording=None) if options.compile else forward, piece
+            )
+            run_backward(by_loss, forward, Weighting(by_loss.plan(plan.kinds).passes, counts), sink)
 
     paths = [call.params.paths[index] for index in call.params.inexact]
-    reached, rows = {}, []
-    for key, kind in tally.kinds.items():
-        name, mask, weight = key or LONE, mix.mask(key, call.params), mix.weight(key)
-        used = tally.blocks[key].used if key in tally.blocks else [False] * len(paths)
-        reached[name] = tuple(path for path, is_used in zip(paths, used, strict=True) if is_used)
-        kept = mask and [path for path, leaf in zip(paths, mask.leaves, strict=True) if leaf is not False]
-        stops = [tag + " (not produced)" * (tag not in tally.tags) for tag in sorted(mix.stops(key))]
-        rows.append(
-            [
-                name,
-                kind.removeprefix("a ").split(" ")[0],
-                "metric" if mix.is_metric(key) or not options.differentiates else _number(weight),
-                ", ".join(stops) or "-",
-                "-" if kept is None else _summary(kept, paths),
-                _summary(reached[name], paths),
-            ]
-        )
-
+    reached = {name or LONE: tuple(paths[i] for i in sorted(sink.inputs[name])) for name in accumulator.kinds}
     unreached = tuple(sorted(set(paths).difference(*reached.values())))
-    state = StateTransfer(call.state, tally.state, device).signature if options.has_state else None
-    buffers = route_of(tally.kinds, call, state, options, mix, device).packet.manifest.buffers * options.sync
-    size = sum(length * dtype.itemsize for length, dtype in buffers)
-    notes = [
-        f"Reached by no loss: {_summary(unreached, paths)}",
-        f"Backward passes: {passes}"
-        + f", and {short_passes} more as far as a stopped tag" * (short_passes > 0),
-        f"On the wire: {size:,} bytes in {len(buffers)} all-reduce{'s' * (len(buffers) != 1)}",
+    notes = [f"Reached by no loss: {_summary(unreached, paths)}", f"Backward passes: {passes}"]
+    if short_passes:
+        notes[-1] += f", and {short_passes} more as far as a stopped tag"
+    if options.differentiates:
+        engines = call.planner.engines
+        notes.append(f"Engine: {engines.engine}" + (f", since {engines.reason}" if engines.reason else ""))
+    size, traffic = _traffic(call, accumulator) if options.sync else (0, "0 all-reduces")
+    notes.append(f"On the wire: {size:,} bytes in {traffic}")
+    if options.overlap and options.sync:
+        notes.append(
+            f"Overlap: none, since {obstacle}" if obstacle else "Overlap: during the last backward pass"
+        )
+    title = f"{options.call}({getattr(transform.fn, '__name__', 'fn')})"
+    rows = [
+        _row(call, name, kind, accumulator.tags, reached, paths) for name, kind in accumulator.kinds.items()
     ]
-    title = f"{options.call}({getattr(fn, '__name__', 'fn')})"
     table = Table(title, ["loss", "kind", "weight", "stops", "mask keeps", "reaches"], rows, labels=6)
     return Explanation(reached, unreached, passes, size, table, notes)
+
+
+def _row(
+    call: Call, name: str, kind: str, tags: set[str], reached: Mapping[str, Sequence[str]], paths: list[str]
+) -> list[str]:
+    options, mask = call.loss_options, call.bound.mask(name)
+    kept = mask and [path for path, leaf in zip(paths, mask.leaves, strict=True) if leaf is not False]
+    stops = [tag if tag in tags else f"{tag} (not produced)" for tag in sorted(options.stops(name))]
+    return [
+        name or LONE,
+        kind.removeprefix("a ").split(" ")[0],
+        "metric"
+        if options.is_metric(name) or not call.options.differentiates
+        else _number(options.weight(name)),
+        ", ".join(stops) or "-",
+        "-" if kept is None else _summary(kept, paths),
+        _summary(reached[name or LONE], paths),
+    ]
+
+
+def _traffic(call: Call, accumulator: Accumulator) -> tuple[int, str]:
+    """The bytes that the step sums over the ranks, and the collectives that carry them."""
+    channel, state = channel_of(call.options.group), None
+    wire = call.wire_options(channel)
+    if call.options.has_state:
+        state = StateTransfer(
+            call.state, accumulator.state, call.options, call.planner.dtype, channel, wire.device
+        ).layout
+    plan = call.plan(accumulator.kinds, state, wire)
+    collectives = plan.layout.schedule(plan.layout.default_order)[1].collectives
+    if plan.combines_counts:
+        collectives += plan.counts_manifest.collectives
+    tally = collections.Counter(operation.replace("_", "-") for operation, _, _ in collectives)
+    words = [f"{count} {name}" if count == 1 else f"{count} {name}s" for name, count in sorted(tally.items())]
+    return sum(size * dtype.itemsize for _, size, dtype in collectives), " and ".join(words)
 
 
 def _number(weight: float | Tensor) -> str:
@@ -109,4 +162,4 @@ def _summary(chosen: Sequence[str], paths: Sequence[str]) -> str:
         (next(p for p in reversed(prefixes(path)) if p == path or p not in broken), path) for path in chosen
     ]
     names = list(dict.fromkeys(top if top == path else f"{top}.*" for top, path in tops))
-    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
+    return ", ".join(names) if len(names) <= 12 else f"{', '.join(names[:12])} and {len(names) - 12} more"

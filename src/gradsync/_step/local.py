@@ -1,61 +1,102 @@
-"""Finishing a call with `sync=False`: this rank's own values and gradients, differentiably."""
+"""The gradients of a call with `sync=False`: this rank's own, leaf by leaf.
 
-from typing import NamedTuple
+An enclosing transform may differentiate or batch them, which rules out writing into a buffer.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from gradsync._autodiff.engines import Grads
-from gradsync._collectives.averaging import divisor
-from gradsync._step.call import Call
-from gradsync._step.losses import Kinds
-from gradsync._step.options import Options
-from gradsync._step.tally import Tally
-from gradsync._tree.leaves import Spec, memory_order, widened, widest_real
-from gradsync._tree.structure import Tree
-
-TOTAL = ""
-"""The name of the only row of a result that is not a Jacobian."""
+from gradsync._autodiff.scope import is_nested
+from gradsync._collectives.averaging import average
+from gradsync._step.accumulator import Accumulator, Result, as_value
+from gradsync._step.backward import Weighting, read_on_host
+from gradsync._step.call import Call, Piece
+from gradsync._step.forward import Forward
+from gradsync._tree.leaves import Spec, memory_order, widened
+from gradsync._tree.scalars import Scalar
 
 
-class Result(NamedTuple):
-    """A finished call. A row has `None` for an input that got no gradient."""
+class LeafSums:
+    """A sink that keeps a running sum for each row, kind and input."""
 
-    kinds: Kinds
-    values: dict[str, Tensor]
-    rows: dict[str, Grads]
-    state: Tree
+    is_sending = False
+
+    def __init__(self, inputs: int, in_place: bool) -> None:
+        self.sums: dict[tuple[str, str], dict[int, Tensor]] = {}
+        self.factors: Mapping[str, Scalar] = {}
+        """What the current piece's gradients are multiplied by; 1 for a kind that is left out."""
+        self._inputs, self._in_place = range(inputs), in_place
+        self._owned: set[tuple[str, str, int]] = set()
+
+    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+        return {0: self._inputs}
+
+    def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
+        sums, factor = self.sums.setdefault((row, kind), {}), self.factors.get(kind, 1)
+        if not isinstance(factor, Tensor) and factor == 0:
+            return
+        for index, grad in grads.items():
+            if isinstance(factor, Tensor):  # A piece that counts nothing adds nothing, even if it has a NaN.
+                grad = torch.where(factor != 0, widened(grad) * factor, 0)
+            elif factor != 1:
+                grad = widened(grad) * factor
+            if index not in sums:
+                sums[index] = grad
+            elif self._in_place and (row, kind, index) in self._owned:
+                sums[index] += grad
+            else:  # Autograd may have given the first gradient to another input too.
+                sums[index] = widened(sums[index]) + grad
+                self._owned.add((row, kind, index))
 
 
-def finish_locally(tally: Tally, call: Call, options: Options) -> Result:
-    specs = [call.params.specs[index] for index in call.params.inexact]
-    dtype = widest_real(spec.dtype for spec in specs)
-    values = {}
-    for name, kind in tally.kinds.items():
-        value = tally.totals.get(name, 0.0) / divisor(tally.counts.get(kind, 0))
-        values[name] = (
-            value.to(dtype)
-            if isinstance(value, Tensor)
-            else torch.full((), value, dtype=dtype, device=specs[0].device)
-        )
+class LocalGradients(LeafSums):
+    """Weighs and finishes a call on this rank alone. See [Note: counts] in `backward.py`."""
 
-    rows: dict[str, Grads] = {}
-    for block, total in tally.blocks.items():
-        kind = options.kind_of(block, tally.kinds)
-        over = divisor(tally.counts.get(kind, 0)) * options.scale / total.scale
-        row = rows.setdefault(block if options.per_loss else TOTAL, [None] * len(specs))
-        for index, (leaf, earlier) in enumerate(zip(total.leaves, row, strict=True)):
-            if leaf is not None:
-                part = widened(leaf) / over
-                row[index] = part if earlier is None else earlier + part
-    rows = {name: list(map(_conform, row, specs)) for name, row in rows.items()}
-    return Result(tally.kinds, values, rows, tally.state)
+    def __init__(self, call: Call, accumulator: Accumulator) -> None:
+        super().__init__(len(call.inputs), in_place=not is_nested())
+        self._call, self._accumulator = call, accumulator
+        self._are_means = False
+
+    def weigh(self, forward: Forward, piece: Piece) -> Weighting:
+        plan = self._call.plan(self._accumulator.kinds)
+        counts = {kind: self._call.precise(count) for kind, count in forward.losses.counts.items()}
+        if forward.has_collectives or self._call.options.unused == "none":
+            counts = read_on_host(counts)
+        if forward.has_collectives:  # The peers' gradients pass through this rank, and must keep their size.
+            self.factors = {}
+            return Weighting(plan.passes_by_count, counts, shares=counts)
+        are_known = not any(isinstance(count, Tensor) for count in counts.values())
+        if piece.number is None and forward.recording is not None and are_known:
+            self._are_means = True
+            return Weighting(plan.passes, counts)
+        self.factors = counts
+        return Weighting(plan.passes_by_count, counts)
+
+    def finish(self) -> Result:
+        call, accumulator, specs = self._call, self._accumulator, self._call.params.input_specs
+        counts = {kind: call.precise(count) for kind, count in accumulator.counts.items()}
+        values = {
+            name: as_value(
+                average(accumulator.totals.get(name, 0.0), counts.get(kind, 0)),
+                call.planner.dtype,
+                specs[0].device,
+            )
+            for name, kind in accumulator.kinds.items()
+        }
+        rows: dict[str, dict[int, Tensor]] = {}
+        for (name, kind), sums in self.sums.items():
+            row, count = rows.setdefault(name, {}), 1 if self._are_means else counts.get(kind, 0)
+            for index, total in sums.items():
+                part = average(widened(total), count, call.scale)
+                row[index] = row[index] + part if index in row else part
+        rows = {name: {i: _conform(grad, specs[i]) for i, grad in row.items()} for name, row in rows.items()}
+        return Result(accumulator.kinds, values, rows, accumulator.state)
 
 
-def _conform(grad: Tensor | None, spec: Spec) -> Tensor | None:
+def _conform(grad: Tensor, spec: Spec) -> Tensor:
     """`grad` in its parameter's dtype and memory order."""
-    if grad is None:
-        return None
     grad = grad.to(spec.dtype)
     if grad.stride() == spec.strides:
         return grad

@@ -1,4 +1,8 @@
-"""The losses that `fn` returns: their names, their kinds, and the counts that they are divided by."""
+"""The losses that `fn` returns: their names, their kinds, and the counts that they are divided by.
+
+A loss's *kind* says which count it is a mean over. All plain losses are of one kind, and so are all the
+losses inside one `gs.Mean`.
+"""
 
 import numbers
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -12,18 +16,12 @@ from gradsync._tree.structure import Structure, Tree, flatten, join, path_order,
 from gradsync._values.mean import Mean, as_given, checked_count
 
 Kinds: TypeAlias = Mapping[str, str]
-"""Each loss's kind, by name. Losses of one kind share a count. The texts appear in errors."""
+"""Each loss's kind, by name. The texts appear in errors."""
 PLAIN = "a plain loss"
 UNKNOWN = "None"
 """A `None` stands for whatever the other pieces and ranks have in its place, even a whole nest of losses."""
 LONE = "loss"
-
-
-class Count(NamedTuple):
-    """What a piece adds to a count, and what its losses are multiplied by to give their totals."""
-
-    amount: Scalar
-    factor: Scalar
+"""The name of a loss that `fn` returns by itself."""
 
 
 class Losses(NamedTuple):
@@ -32,29 +30,42 @@ class Losses(NamedTuple):
     structure: Structure
     values: dict[str, Scalar | None]
     kinds: Kinds
-    counts: dict[str, Count]
+    counts: dict[str, Scalar]
+    """How many things this piece has of each kind."""
+    summed: frozenset[str]
+    """The kinds whose values are totals. The others' are means already."""
 
-    def map(self, fn: Callable[[Tensor], Tensor]) -> "Losses":
-        """With `fn` applied to each tensor."""
+    def map(self, fn: Callable[[Tensor], Scalar]) -> "Losses":
+        """With `fn` applied to each tensor among the values and the counts."""
+        values = {name: fn(x) if isinstance(x, Tensor) else x for name, x in self.values.items()}
+        counts = {kind: fn(x) if isinstance(x, Tensor) else x for kind, x in self.counts.items()}
+        return Losses(self.structure, values, self.kinds, counts, self.summed)
 
-        def through(x: Any) -> Any:
-            return fn(x) if isinstance(x, Tensor) else x
+    def counts_nothing(self, kind: str) -> bool:
+        """Whether the host knows that this piece has nothing of `kind`."""
+        count = self.counts.get(kind, 0)
+        return not isinstance(count, Tensor) and count == 0
 
-        values = {name: through(value) for name, value in self.values.items()}
-        counts = {kind: Count(*map(through, count)) for kind, count in self.counts.items()}
-        return self._replace(values=values, counts=counts)
+
+class ResultShape(NamedTuple):
+    """The losses of a finished call, which a later one falls back on where it has none."""
+
+    kinds: Kinds
+    structure: Structure | None
 
 
 def parse(losses: Tree, weight: int) -> Losses:
     """Read a nest of losses from a piece of this `weight`."""
     leaves, structure = flatten(losses)
-    counts = {PLAIN: Count(weight, weight)}
-    kinds, inner = [], list(leaves)
+    counts: dict[str, Scalar] = {PLAIN: weight}
+    kinds, summed, inner = [], set(), list(leaves)
     for index, (path, leaf) in enumerate(zip(structure.paths, leaves, strict=True)):
         if isinstance(leaf, Mean):
             kind, amount = _counted_at(path or LONE), checked_count(leaf, path or LONE)
             inner[index], is_total = as_given(leaf)
-            counts[kind] = Count(amount, 1 if is_total else amount)
+            counts[kind] = amount
+            if is_total:
+                summed.add(kind)
             if isinstance(inner[index], numbers.Real) and not isinstance(amount, Tensor) and amount == 0:
                 inner[index], kind = None, UNKNOWN  # gs.Mean(0, 0) may stand for a nest too.
             kinds += [kind] * flatten(inner[index])[1].size
@@ -74,7 +85,7 @@ def parse(losses: Tree, weight: int) -> Losses:
         raise UsageError(
             f"fn returned {losses!r}, which holds no loss. Return None for a loss that is absent."
         )
-    return Losses(structure, values, _sorted(dict(zip(names, kinds, strict=True))), counts)
+    return Losses(structure, values, _sorted(dict(zip(names, kinds, strict=True))), counts, frozenset(summed))
 
 
 def _counted_at(name: str) -> str:
@@ -126,19 +137,16 @@ def resolve(mine: Kinds, others: Iterable[Kinds]) -> Kinds:
     return _sorted({name: kind for name, kind in found.items() if kind != UNKNOWN or name not in nests})
 
 
-_last_seen: dict[frozenset[str], Structure] = {}
+def structure_for(names: Iterable[str], candidates: Iterable[Structure | None]) -> Structure | None:
+    """The first of `candidates` that has exactly these losses."""
+    wanted = {name or LONE for name in names}
+    return next((s for s in candidates if s is not None and {p or LONE for p in s.paths} == wanted), None)
 
 
 def rebuild(structure: Structure | None, values: Mapping[str, Tensor]) -> Tree:
-    """`values` in the shape of `fn`'s result; a rank that abstained uses the shape that it last saw."""
-    names = frozenset(name or LONE for name in values)
-    if structure is None or {path or LONE for path in structure.paths} != names:
-        structure = _last_seen.get(names)
+    """`values` in the shape of `fn`'s result, or in dicts and tuples if this rank has never seen that."""
     if structure is None:
         return _nest(values, "")
-    if len(_last_seen) > 256:
-        _last_seen.clear()
-    _last_seen[names] = structure
     return structure.unflatten([values[path if path in values else LONE] for path in structure.paths])
 
 

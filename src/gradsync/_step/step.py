@@ -1,29 +1,48 @@
 """A transformed function, as users hold it."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
+from gradsync._step.accumulator import Result
 from gradsync._step.call import Call
 from gradsync._step.explain import Explanation, explain
-from gradsync._step.local import TOTAL, Result
-from gradsync._step.losses import LONE, rebuild
-from gradsync._step.options import LossOptions, Options
-from gradsync._step.runner import Runner
-from gradsync._step.tally import Tally
+from gradsync._step.losses import LONE, ResultShape, rebuild
+from gradsync._step.options import Transform
+from gradsync._step.pipeline import run_call
+from gradsync._step.plan import TOTAL
 from gradsync._tree.structure import Tree
 
 
 class Step:
-    """What `gs.value_and_grad` and its kin return. Call it with `fn`'s arguments."""
+    """What `gs.value_and_grad` and the other transforms return. Call it with `fn`'s arguments."""
 
-    def __init__(
-        self, fn: Callable[..., Any], options: Options, mix: LossOptions, *, with_values: bool = True
-    ) -> None:
-        self._runner, self._with_values = Runner(fn, options, mix), with_values
+    def __init__(self, transform: Transform, *, with_values: bool = True) -> None:
+        if isinstance(transform.fn, torch.nn.Module) or not callable(transform.fn):
+            raise UsageError(
+                f"{transform.options.call} takes a function of the parameters, but got a "
+                f"{type(transform.fn).__name__}. Take `params, apply = gs.functional(module)`, and write "
+                "`def loss(params, batch): ...`."
+            )
+        self._transform, self._with_values = transform, with_values
+        self._last_shape: ResultShape | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._shape(*self._runner.run(args, kwargs))
+        options = self._transform.options
+        call, accumulator, result, shape = run_call(self._transform, args, kwargs, self._last_shape)
+        self._last_shape = shape
+        extras = []
+        if options.has_state:
+            extras.append(result.state)
+        if options.has_aux:
+            extras.append(accumulator.aux if call.batches else accumulator.aux[0])
+        if not self._with_values:
+            return (_gradients(result, call), *extras) if extras else _gradients(result, call)
+        losses = rebuild(shape.structure, result.values)
+        value = (losses, *extras) if extras else losses
+        return (value, _gradients(result, call)) if options.differentiates else value
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Tell what a call with these arguments would do. It runs `fn` on this rank, and no collective.
@@ -39,36 +58,30 @@ class Step:
             assert step.explain(params).unreached == ("idle",)
             ```
         """
-        return explain(self._runner.fn, self._runner.options, self._runner.mix, args, kwargs)
+        return explain(self._transform, args, kwargs)
 
     def __repr__(self) -> str:
-        return f"{self._runner.options.call}({getattr(self._runner.fn, '__name__', 'fn')})"
-
-    def _shape(self, result: Result, tally: Tally, call: Call) -> Any:
-        options = self._runner.options
-        extras = [result.state] * options.has_state
-        extras += [tally.aux if call.in_pieces else tally.aux[0]] if options.has_aux else []
-        if not self._with_values:
-            return (self._gradients(result, call), *extras) if extras else self._gradients(result, call)
-        losses = rebuild(tally.structure, result.values)
-        value = (losses, *extras) if extras else losses
-        return (value, self._gradients(result, call)) if options.differentiates else value
-
-    def _gradients(self, result: Result, call: Call) -> Tree:
-        specs, keep_none = call.params.grad_specs, self._runner.options.unused == "none"
-        nothing = [None] * len(call.inputs)
-        if self._runner.options.per_loss:
-            names = [name for name in result.kinds if not self._runner.mix.is_metric(name or LONE)]
-            rows = {name or LONE: call.scatter(result.rows.get(name, nothing)) for name in names}
-            return Jacobian(rows, call.structure, specs, keep_none)
-        leaves = call.scatter(result.rows.get(TOTAL, nothing))
-        if not keep_none:
-            leaves = [
-                spec.zeros() if leaf is None and spec else leaf
-                for leaf, spec in zip(leaves, specs, strict=True)
-            ]
-        return call.structure.unflatten(leaves)
+        return f"{self._transform.options.call}({getattr(self._transform.fn, '__name__', 'fn')})"
 
 
-def runner_of(step: Step) -> Runner:
-    return step._runner
+def transform_of(step: Step) -> Transform:
+    return step._transform
+
+
+def _gradients(result: Result, call: Call) -> Tree:
+    """The result's rows, shaped like the parameters."""
+    specs, keep_none = call.params.grad_specs, call.options.unused == "none"
+
+    def leaves_of(row: str) -> list[Any]:
+        leaves: list[Any] = [None] * len(specs)
+        for position, grad in result.rows.get(row, {}).items():
+            leaves[call.params.inexact[position]] = grad
+        return leaves
+
+    if call.options.per_loss:
+        names = [name for name in result.kinds if not call.loss_options.is_metric(name or LONE)]
+        return Jacobian({name or LONE: leaves_of(name) for name in names}, call.structure, specs, keep_none)
+    leaves = leaves_of(TOTAL)
+    if not keep_none:
+        leaves = [spec.zeros() if x is None and spec else x for x, spec in zip(leaves, specs, strict=True)]
+    return call.structure.unflatten(leaves)

@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff.generators import generator_states, keeping_generators
+from gradsync._collectives.shards import gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channels import alone, channel_of
+from gradsync._step.accumulator import Result
 from gradsync._step.call import Call
-from gradsync._step.local import Result
 from gradsync._step.losses import LONE, PLAIN
-from gradsync._step.runner import Runner
-from gradsync._step.step import Step, runner_of
+from gradsync._step.options import Options
+from gradsync._step.pipeline import run_call
+from gradsync._step.step import Step, transform_of
 from gradsync._transport.world import default_device
 from gradsync._tree.objects import spare_copy
 from gradsync._tree.rows import Rows
@@ -71,18 +73,20 @@ def verify(step: Step, *args: Any) -> Verification:
         raise UsageError(
             "Call `gs.verify(step, params, batch)`, with a step from `gs.value_and_grad` or its kin."
         )
-    runner = runner_of(step)
-    eager = Runner(runner.fn, dataclasses.replace(runner.options, compile=False), runner.mix)
-    channel = channel_of(runner.options.group)
+    transform = transform_of(step)
+    options = transform.options
+    eager = transform._replace(options=dataclasses.replace(options, compile=False))
+    channel = channel_of(options.group)
     rows = Rows(args[-1], "gs.verify needs the whole batch as its last argument, as `gs.shard` takes it.")
-    device = Call(runner.options, args, {}).params.device or default_device()
+    whole_args = gather_tree(args, "gs.verify") if holds_distributed(args) else args
+    device = Call(transform, whole_args, {}).params.device or default_device()
     shard, _ = rows.part(channel.rank, channel.size)
     with keeping_generators(device):
-        result, _, call = runner.run(spare_copy((*args[:-1], shard)), {})
-    sharded = _measured(result, call)
+        call, _, result, _ = run_call(transform, spare_copy((*args[:-1], shard)), {})
+    sharded = gather_tree(_measured(result, call), "gs.verify")
     with keeping_generators(device), alone(), _Watch() as watch:
         before = generator_states(device)
-        result, _, call = eager.run(spare_copy(args), {})
+        call, _, result, _ = run_call(eager, spare_copy(whole_args), {})
         is_random = not all(map(torch.equal, before, generator_states(device)))
     whole = _measured(result, call)
 
@@ -90,12 +94,12 @@ def verify(step: Step, *args: Any) -> Verification:
     differences = {name: _largest(x - sharded.get(name, 0)) for name, x in whole.items()}
     # A gradient that should be zero is all rounding, so small leaves are measured against the largest.
     floor = 0.01 * max(sizes.values(), default=0)
-    limits = {name: _tolerance(x, runner, watch) * max(sizes[name], floor) for name, x in whole.items()}
+    limits = {name: _tolerance(x, options, watch) * max(sizes[name], floor) for name, x in whole.items()}
     wrong = [name for name in whole if not differences[name] <= limits[name]]
 
     is_uneven = rows.count % channel.size != 0 and PLAIN in result.kinds.values()
     suspects = {
-        "The step has sync=False, so each rank keeps its own gradient.": not runner.options.sync,
+        "The step has sync=False, so each rank keeps its own gradient.": not options.sync,
         "The gradient is not finite, even in one process.": not all(map(math.isfinite, sizes.values())),
         f"The shards are uneven ({rows.count} rows on {channel.size} ranks), and a plain mean weighs every "
         "rank alike. Return `gs.Mean.of(loss, rows)`.": is_uneven,
@@ -107,7 +111,9 @@ def verify(step: Step, *args: Any) -> Verification:
         "gs.Mean; if rows interact, use gs.all_gather. Check too that every rank passed the same whole batch."
     ]
     worst = sorted(whole, key=lambda name: (name not in wrong, -differences[name]))
-    title = f"{channel.size} rank{'s' * (channel.size > 1)} against one process: "
+    title = (
+        "1 rank against one process: " if channel.size == 1 else f"{channel.size} ranks against one process: "
+    )
     title += f"{len(wrong)} of {len(whole)} leaves differ" if wrong else "equal, to rounding"
     cells = [
         [name or "(the gradient)", f"{differences[name]:.1e}", f"{sizes[name]:.1e}"] for name in worst[:10]
@@ -123,9 +129,11 @@ def _measured(result: Result, call: Call) -> dict[str, Tensor]:
         return {name or LONE: value for name, value in result.values.items()}
     params = call.params
     return {
-        join(row, params.paths[index]): params.specs[index].zeros() if leaf is None else leaf
+        join(row, params.paths[index]): leaves[position]
+        if position in leaves
+        else params.specs[index].zeros()
         for row, leaves in result.rows.items()
-        for index, leaf in zip(params.inexact, leaves, strict=True)
+        for position, index in enumerate(params.inexact)
     }
 
 
@@ -133,9 +141,9 @@ def _largest(x: Tensor) -> float:
     return float(x.abs().max()) if x.numel() else 0.0
 
 
-def _tolerance(x: Tensor, runner: Runner, watch: "_Watch") -> float:
+def _tolerance(x: Tensor, options: Options, watch: "_Watch") -> float:
     """The relative error that rounding explains, in the narrowest precision that the step used."""
-    dtypes = {x.dtype, runner.options.wire_dtype or x.dtype, *watch.dtypes}
+    dtypes = {x.dtype, options.wire_dtype or x.dtype, *watch.dtypes}
     epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
     return min(4000 * epsilon, max(8 * epsilon, 1e-3))
 

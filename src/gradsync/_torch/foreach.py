@@ -16,3 +16,9 @@ def add_each(targets: Sequence[Tensor], sources: Sequence[Tensor], alpha: float 
     """`target.add_(source, alpha=alpha)` for each pair."""
     if targets:
         torch._foreach_add_(list(targets), list(sources), alpha=alpha)
+
+
+def zero_each(targets: Sequence[Tensor]) -> None:
+    """`target.zero_()` for each."""
+    if targets:
+        torch._foreach_zero_(list(targets))

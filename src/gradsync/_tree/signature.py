@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsync._tree.layout import Layout
-from gradsync._tree.leaves import Spec, common_device, reject_hidden_tensors
+from gradsync._tree.distributed import Placement, placement_of
+from gradsync._tree.leaves import Spec, common_device, name_leaf, reject_hidden_tensors
 from gradsync._tree.structure import Structure, distinct_paths, path_order
+
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 class Signature:
@@ -33,6 +35,15 @@ class Signature:
         return [spec if spec and _is_inexact(spec.dtype) else None for spec in specs]
 
     @functools.cached_property
+    def input_specs(self) -> list[Spec]:
+        """The specs of the inexact leaves, which a transform calls its inputs."""
+        return [self.specs[index] for index in self.inexact]
+
+    @functools.cached_property
+    def is_distributed(self) -> bool:
+        return any(spec.placement for spec in self.specs.values())
+
+    @functools.cached_property
     def names(self) -> list[str]:
         """How messages refer to each of the inexact leaves."""
         return [self.name(index) for index in self.inexact]
@@ -45,9 +56,6 @@ class Signature:
     def name(self, index: int) -> str:
         return repr(self.paths[index]) if self.paths[index] else self.what
 
-    def layout(self, indices: Sequence[int]) -> Layout:
-        return Layout(self.specs[index] for index in indices)
-
     def describe(self, indices: Sequence[int], prefix: str = "") -> dict[str, str]:
         return {prefix + self.name(index): str(self.specs[index]) for index in indices}
 
@@ -57,13 +65,26 @@ def signature_of(leaves: Sequence[Any], structure: Structure, what: str) -> Sign
     traits = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else None for x in leaves]
     if None in traits:
         reject_hidden_tensors(leaves, structure, what)
-    return _signature(structure, tuple(traits), what)
+    placed = []
+    if not _PLAIN.issuperset(map(type, leaves)):
+        for index, (leaf, path) in enumerate(zip(leaves, structure.paths, strict=True)):
+            if placement := placement_of(leaf, name_leaf(path, what)):
+                # Meshes over different process groups may compare equal, so the id tells them apart.
+                placed.append((index, placement, id(placement.mesh)))
+    return _signature(structure, tuple(traits), tuple(placed), what)
 
 
 @functools.lru_cache(maxsize=128)
-def _signature(structure: Structure, traits: tuple[Any, ...], what: str) -> Signature:
-    specs = {trait: _spec(*trait) for trait in set(traits) if trait}
-    return Signature(distinct_paths(structure, what), [specs.get(trait) for trait in traits], what)
+def _signature(
+    structure: Structure, traits: tuple[Any, ...], placed: tuple[tuple[int, Placement, int], ...], what: str
+) -> Signature:
+    by_trait = {trait: _spec(*trait) for trait in set(traits) if trait}
+    specs = [by_trait.get(trait) for trait in traits]
+    for index, placement, _ in placed:
+        shape, _, dtype, device = traits[index]
+        row_major = torch.empty(shape, device="meta").stride()
+        specs[index] = Spec(tuple(shape), row_major, dtype, device, placement)
+    return Signature(distinct_paths(structure, what), specs, what)
 
 
 def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Spec:

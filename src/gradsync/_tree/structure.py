@@ -46,13 +46,23 @@ class Structure(NamedTuple):
 
 def flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, and its structure."""
+    try:
+        return _flatten(tree, is_leaf)
+    except RecursionError:
+        raise UsageError(
+            f"Found a {type(tree).__name__} that contains itself, or is nested hundreds of levels deep, "
+            "where a pytree belongs. Remove the reference that leads back to it."
+        ) from None
+
+
+def _flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None) -> tuple[list[Any], Structure]:
     outer, spec = optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=NAMESPACE)
     if not any(kind is not Tensor and issubclass(kind, Mapping) for kind in set(map(type, outer))):
         return outer, Structure(spec)
     leaves, mappings = [], []
     for position, leaf in enumerate(outer):
         if isinstance(leaf, Mapping):
-            items, inner = flatten(dict(leaf), is_leaf)
+            items, inner = _flatten(dict(leaf), is_leaf)
             leaves.extend(items)
             mappings.append((position, type(leaf), inner))
         else:

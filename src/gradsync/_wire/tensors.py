@@ -9,9 +9,11 @@ from torch import Tensor
 
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
-from gradsync._tree.layout import Layout
-from gradsync._tree.leaves import Spec
-from gradsync._wire.exchange import Exchange
+from gradsync._guard.manifest import Manifest
+from gradsync._tree.leaves import Spec, widest_real
+from gradsync._wire.exchange import CHECKSUM_SIZE, Exchange
+from gradsync._wire.layout import Layout
+from gradsync._wire.memory import allocate
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
@@ -55,12 +57,14 @@ def sum_with_flags(collective: Collective, tensors: Sequence[Tensor], flags: Seq
     """The sum as an `Operation`. It is its own transpose."""
     channel, call, device, names, remarks, notes, options = collective
     traits = tuple([(x.shape, x.dtype) for x in tensors])
-    exchange = _exchange(call, device, names, remarks, notes, traits, len(flags))
+    layout, manifest = _describe(call, device, names, remarks, notes, traits, len(flags))
     dense = [x if x.layout is torch.strided else x.to_dense() for x in tensors]
-    _, summed, counts = exchange.exchange(channel, (), dense, flags, ReplicatedValues(dict(options)))
-    return Reply(
-        list(map(_like, exchange.side.read(summed.views), dense)), counts, sum_with_flags, sum_with_flags
-    )
+    [(_, size, dtype)] = manifest.collectives
+    flat = allocate(size, dtype, device)
+    slots = layout.views(flat)
+    layout.write(slots, dense)
+    counts = Exchange(channel, manifest, ReplicatedValues(dict(options))).finish(flat, flags)
+    return Reply(list(map(_like, layout.read(slots), dense)), counts, sum_with_flags, sum_with_flags)
 
 
 def _like(result: Tensor, x: Tensor) -> Tensor:
@@ -71,7 +75,7 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)  # A deep model has several entries for each of its norm layers.
-def _exchange(
+def _describe(
     call: str,
     device: torch.device,
     names: tuple[str, ...],
@@ -79,8 +83,10 @@ def _exchange(
     notes: Pairs,
     traits: tuple[tuple[torch.Size, torch.dtype], ...],
     flags: int,
-) -> Exchange:
+) -> tuple[Layout, Manifest]:
     # The slots are row-major, since ranks that compute the same shapes need not get the same strides.
     specs = [Spec.of(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in traits]
     leaves = dict(zip(names, map(str, specs), strict=True)) | dict(remarks)
-    return Exchange(call, leaves, device, side=Layout(specs), scalars=flags, notes=dict(notes))
+    layout = Layout(specs)
+    collectives = (("all_reduce", layout.size + flags + CHECKSUM_SIZE, widest_real(layout.dtypes)),)
+    return layout, Manifest(call, leaves, device=device, notes=dict(notes), collectives=collectives)

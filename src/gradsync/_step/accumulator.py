@@ -1,0 +1,89 @@
+"""Adding up the losses of a call's pieces on one rank."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsync._errors import UsageError, listing
+from gradsync._step.forward import Forward
+from gradsync._step.losses import UNKNOWN, Kinds, Losses, resolve
+from gradsync._tree.scalars import Scalar
+from gradsync._tree.structure import Structure, Tree
+
+
+class Result(NamedTuple):
+    """A finished call. A row lacks the inputs that got no gradient."""
+
+    kinds: Kinds
+    values: dict[str, Tensor]
+    rows: dict[str, dict[int, Tensor]]
+    state: Tree
+
+
+class Accumulator:
+    """This rank's totals and counts over its pieces so far, and the state after the latest."""
+
+    def __init__(self, state: Tree, dtype: torch.dtype) -> None:
+        self.state, self._dtype = state, dtype
+        self.pieces = 0
+        self.kinds: Kinds = {"": UNKNOWN}
+        self.structure: Structure | None = None
+        self.totals: dict[str, Scalar] = {}
+        self.counts: dict[str, Scalar] = {}
+        self.aux: list[Tree] = []
+        self.tags: set[str] = set()
+
+    def add(self, forward: Forward) -> None:
+        losses = forward.losses
+        self._merge_kinds(losses.kinds, losses.structure)
+        self.pieces += 1
+        self.state = forward.state
+        self.aux.append(forward.aux)
+        self.tags |= forward.tags
+        for kind, count in losses.counts.items():
+            if isinstance(count, Tensor):  # Integers stay exact however large their sum grows.
+                count = self._precise(count) if count.is_floating_point() else count.long()
+            _increase(self.counts, kind, count)
+        for name, value in losses.values.items():
+            if value is not None and not losses.counts_nothing(losses.kinds[name]):
+                _increase(self.totals, name, self._total(value, losses, losses.kinds[name]))
+
+    def _total(self, value: Scalar, losses: Losses, kind: str) -> Scalar:
+        count = losses.counts[kind]
+        if isinstance(value, Tensor):
+            value = self._precise(value)
+        elif isinstance(count, Tensor):
+            value = self._precise(count.new_zeros(())) + value
+        total = value if kind in losses.summed else value * count
+        # Selecting, where multiplying by 0 would not, keeps out the NaN of a piece that counts nothing.
+        return torch.where(count != 0, total, 0) if isinstance(count, Tensor) else total
+
+    def _precise(self, x: Tensor) -> Tensor:
+        dtype = torch.float32 if x.is_mps else self._dtype  # MPS has no float64.
+        return x.to(torch.promote_types(x.dtype, dtype))
+
+    def _merge_kinds(self, kinds: Kinds, structure: Structure) -> None:
+        if not self.pieces:
+            self.kinds, self.structure = kinds, structure
+            return
+        before, now = resolve(self.kinds, [kinds]), resolve(kinds, [self.kinds])
+        if before != now:
+            odd = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+            raise UsageError(
+                f"Micro-batches disagree on {listing(odd)}: {before.get(odd[0], 'absent')} at first, "
+                f"{now.get(odd[0], 'absent')} in piece {self.pieces}. Return the same losses, of the same "
+                "kind, for every piece, with None for one that is absent."
+            )
+        self.kinds = now
+        if now.keys() == kinds.keys():
+            self.structure = structure
+
+
+def as_value(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A loss's value as users get it: a 0-d tensor that owns its memory."""
+    return value.to(dtype) if isinstance(value, Tensor) else torch.full((), value, dtype=dtype, device=device)
+
+
+def _increase(sums: dict[str, Scalar], key: str, amount: Scalar) -> None:
+    sums[key] = sums[key] + amount if key in sums else amount

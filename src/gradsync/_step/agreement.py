@@ -1,0 +1,45 @@
+"""What the ranks settle before they sum their gradients: which losses there are, and the counts."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from gradsync._collectives.averaging import split
+from gradsync._guard.channel import Channel
+from gradsync._guard.manifest import Manifest
+from gradsync._step.accumulator import Accumulator
+from gradsync._step.losses import UNKNOWN, Kinds, resolve, with_empty_means
+from gradsync._step.plan import Plan
+from gradsync._tree.scalars import Scalar, entries
+from gradsync._wire.exchange import Exchange
+
+
+def likely_kinds(accumulator: Accumulator, last: Kinds) -> Kinds:
+    """This rank's kinds, with each `None` taken for what stood in its place in the `last` call."""
+    if UNKNOWN not in accumulator.kinds.values():
+        return accumulator.kinds
+    return with_empty_means(resolve(accumulator.kinds, [last]), accumulator.counts)
+
+
+def agreed_kinds(
+    accumulator: Accumulator, last: Kinds, channel: Channel, next_manifest: Callable[[Kinds], Manifest]
+) -> Kinds:
+    """The kinds of all ranks. A rank with a `None` asks its peers, unless its guess meets the prediction."""
+    own, guess = accumulator.kinds, likely_kinds(accumulator, last)
+    if guess is own:
+        return own
+    if guess.keys() == own.keys() and UNKNOWN not in guess.values() and channel.expects(next_manifest(guess)):
+        return guess
+    return with_empty_means(resolve(own, channel.ask(dict(own))), accumulator.counts)
+
+
+def total_counts(plan: Plan, counts: Mapping[str, Scalar], channel: Channel) -> dict[str, Scalar]:
+    """Each kind's count over all ranks, in one all-reduce of a few numbers."""
+    summed = Exchange(channel, plan.counts_manifest).finish(scalars=count_parts(plan, counts))
+    return joined_counts(plan, entries(summed))
+
+
+def count_parts(plan: Plan, counts: Mapping[str, Scalar]) -> list[Scalar]:
+    return [part for kind in plan.counted for part in split(counts.get(kind, 0))]
+
+
+def joined_counts(plan: Plan, parts: Sequence[Scalar]) -> dict[str, Scalar]:
+    return {kind: high + low for kind, high, low in zip(plan.counted, parts[::2], parts[1::2], strict=True)}

@@ -1,0 +1,83 @@
+"""The forward pass of one piece, run eagerly."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradsync._autodiff.chain import CollectiveChain
+from gradsync._autodiff.recording import Recording, evaluating, recording
+from gradsync._autodiff.release import release
+from gradsync._autodiff.tags import Tags
+from gradsync._step.call import Call, Piece, split_result
+from gradsync._step.losses import Losses, parse
+from gradsync._torch.func import without_dead_wrappers
+from gradsync._torch.profiler import named_range
+from gradsync._tree.scalars import Scalar, on_host
+from gradsync._tree.structure import Tree, map_tensors
+
+
+class Forward(NamedTuple):
+    """What `fn` gave for one piece. Its tensors have a graph only if an enclosing transform needs that."""
+
+    losses: Losses
+    state: Tree
+    aux: Tree
+    tags: set[str]
+    """The tags that `fn` produced."""
+    has_collectives: bool = False
+    """Whether its backward passes cross a collective of gradsync's."""
+    crosses_ranks: bool = False
+    """Whether it ran any collective. One that is not gradsync's may be differentiable too."""
+    recording: Recording | None = None
+    """The graph of an eager pass."""
+    gradients: Mapping[tuple[str, str], Mapping[int, Tensor]] = {}
+    """What a compiled graph has already computed instead, by row and kind."""
+
+
+@contextlib.contextmanager
+def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
+    """Run `fn` on one piece. The backward passes belong inside the `with` block."""
+
+    def run(inputs: Sequence[Tensor]) -> tuple[Losses, Tree, Tree]:
+        args, kwargs = call.arguments(inputs, state, piece)
+        with named_range("forward", call.options.call):
+            losses, new_state, aux = split_result(call.fn(*args, **kwargs), call.options)
+        return parse(losses, piece.weight), new_state, aux
+
+    if not call.options.differentiates:
+        with evaluating(piece.number) as scope:
+            losses, _, aux = run([])
+            tags = scope.state(Tags).produced
+        yield Forward(losses.map(_released), None, release(aux), tags)
+        return
+
+    def trained(result: tuple[Losses, Tree, Tree]) -> dict[str, Tensor]:
+        losses = result[0].map(lambda x: x if x.requires_grad else _released(x))
+        return {
+            name: x
+            for name, x in result[0].values.items()
+            if isinstance(x, Tensor)
+            and not (call.loss_options.is_metric(name) or losses.counts_nothing(losses.kinds[name]))
+        }
+
+    history, stopped = call.planner.engines, call.loss_options.stopped
+    before = call.collectives_so_far()
+    with recording(run, trained, call.inputs, call.params, history, stopped, piece.number) as recorded:
+        losses, new_state, aux = recorded.result
+        keep, scope = recorded.is_differentiated, recorded.scope
+        has_collectives = scope.state(CollectiveChain).has_collectives
+        yield Forward(
+            losses.map(without_dead_wrappers if keep else _released),
+            map_tensors(without_dead_wrappers, new_state) if keep else release(new_state),
+            release(aux),
+            scope.state(Tags).produced,
+            has_collectives,
+            has_collectives or call.collectives_so_far() != before,
+            recorded,
+        )
+
+
+def _released(x: Tensor) -> Scalar:
+    return on_host(without_dead_wrappers(x).detach())

@@ -1,0 +1,125 @@
+"""One call of a transform, from its arguments to its result.
+
+for each piece:  forward -> Losses -> Plan -> ranks agree -> backward into the buffer
+then:            exchange -> check -> averages
+"""
+
+from typing import Any
+
+import torch
+
+from gradsync._autodiff.scope import is_nested
+from gradsync._autodiff.tracing import tracing
+from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
+from gradsync._guard.channels import channel_of
+from gradsync._step.accumulator import Accumulator, Result
+from gradsync._step.backward import run_backward
+from gradsync._step.call import Call, Piece
+from gradsync._step.compiled import run_compiled
+from gradsync._step.forward import run_eagerly
+from gradsync._step.local import LocalGradients
+from gradsync._step.losses import PLAIN, ResultShape, structure_for
+from gradsync._step.options import Options, Transform
+from gradsync._step.synced import SyncedGradients
+
+
+def run_call(
+    transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any], last: ResultShape | None = None
+) -> tuple[Call, Accumulator, Result, ResultShape]:
+    """Run the transform. `last` is the shape of its previous result, if it has had one."""
+    options = transform.options
+    _check_place(options)
+    channel = channel_of(options.group) if options.sync else None
+    gradients: SyncedGradients | LocalGradients | None = None
+    try:
+        if options.differentiates and torch.is_inference_mode_enabled():
+            raise UsageError(
+                f"{options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
+            )
+        call = Call(transform, args, kwargs)
+        last = last or call.planner.last_shape
+        accumulator = Accumulator(call.state, call.planner.dtype)
+        if channel is None:
+            gradients = LocalGradients(call, accumulator)
+        else:
+            gradients = SyncedGradients(call, accumulator, channel, last.kinds if last else {})
+        for piece in call.pieces():
+            _run_piece(call, piece, accumulator, gradients)
+        result = gradients.finish()
+    except BaseException as error:
+        if isinstance(gradients, SyncedGradients) and gradients.reduction is not None:
+            gradients.reduction.abandon()
+        elif channel is not None and not isinstance(error, MismatchError | ReplicaError):
+            channel.failures += 1  # The peers learn of it in the next exchange.
+        raise
+
+    _warn_of_missing_tags(call, accumulator)
+    if result.kinds != accumulator.kinds:
+        call.loss_options.check(result.kinds)
+    if "" in result.kinds:
+        result = _all_absent(result, accumulator, last)
+    structure = structure_for(result.kinds, [accumulator.structure, last and last.structure])
+    call.planner.last_shape = ResultShape(result.kinds, structure)
+    return call, accumulator, result, call.planner.last_shape
+
+
+def _run_piece(
+    call: Call, piece: Piece, accumulator: Accumulator, gradients: SyncedGradients | LocalGradients
+) -> None:
+    # An enclosing transform must see this one's graph, so a nested one is never compiled.
+    run = run_compiled if call.options.compile and not is_nested() else run_eagerly
+    with run(call, piece, accumulator.state) as forward:
+        call.loss_options.check(forward.losses.kinds)
+        accumulator.add(forward)
+        if not call.options.differentiates:
+            return
+        weighting = gradients.weigh(forward, piece)
+        before = call.collectives_so_far()
+        run_backward(call, forward, weighting, gradients)
+        is_unforeseen = call.collectives_so_far() != before and not (
+            forward.crosses_ranks or gradients.is_sending
+        )
+        if is_unforeseen and any(
+            plan.kind in forward.losses.counts.keys() - {PLAIN} for plan in weighting.passes
+        ):
+            call.planner.warn_once(
+                "backward collective",
+                "A hook or an autograd.Function ran a collective during the backward pass, and none during "
+                "the forward pass. It mixed the ranks' gradients before their counts had weighed them. Use "
+                "`gs.all_sum` or `gs.all_gather` in the loss, or return `total / gs.all_mean(count)`.",
+            )
+
+
+def _check_place(options: Options) -> None:
+    if not is_nested():
+        return
+    if options.sync:
+        raise UsageError(
+            f"{options.call} was called inside another transform, where it cannot sync. Give the inner "
+            "transform `sync=False`; the outermost one syncs."
+        )
+    if tracing.is_trial:
+        raise UsageError(
+            f"A nested {options.call} cannot be compiled. Inside fn use `torch.func.grad` or "
+            "`gs.penalties.input_grad`, or give the outer transform `compile=False`."
+        )
+
+
+def _warn_of_missing_tags(call: Call, accumulator: Accumulator) -> None:
+    for tag in sorted(call.loss_options.stopped - accumulator.tags) if accumulator.totals else ():
+        call.planner.warn_once(
+            ("tag", tag),
+            f"stop names the tag {tag!r}, which fn did not produce, so nothing was stopped there. Mark the "
+            f"tensor with `x = gs.tag(x, name)`.{did_you_mean(tag, accumulator.tags)}",
+        )
+
+
+def _all_absent(result: Result, accumulator: Accumulator, last: ResultShape | None) -> Result:
+    """No rank had a loss at all, so every loss that an earlier call showed is zero."""
+    if last is None and not accumulator.pieces:
+        raise UsageError(
+            "gs.Microbatches has no pieces on any rank, and no earlier call has shown what losses fn "
+            "returns. Skip the step, or pass at least one piece."
+        )
+    kinds = last.kinds if last else result.kinds
+    return result._replace(kinds=kinds, values={name: result.values[""].clone() for name in kinds})

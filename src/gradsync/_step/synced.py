@@ -1,0 +1,215 @@
+"""The gradients of a synced call: into the buffer, over the wire, and out as views.
+
+See [Note: counts] in `backward.py`, and [Note: the gradient buffer] in `_wire/buffer_layout.py`.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gradsync._autodiff.chain import CollectiveChain
+from gradsync._collectives.averaging import average
+from gradsync._errors import MismatchError
+from gradsync._guard.channel import Channel
+from gradsync._guard.checksum import ReplicatedValues
+from gradsync._guard.manifest import Manifest
+from gradsync._step.accumulator import Accumulator, Result, as_value
+from gradsync._step.agreement import agreed_kinds, count_parts, joined_counts, likely_kinds, total_counts
+from gradsync._step.backward import Weighting, read_on_host
+from gradsync._step.call import Call, Piece
+from gradsync._step.forward import Forward
+from gradsync._step.losses import PLAIN, Kinds
+from gradsync._step.plan import EVERY_KIND, TOTAL, Plan, Scalars
+from gradsync._step.state import StateTransfer
+from gradsync._tree.scalars import Scalar, entries
+from gradsync._wire.grad_buffer import GradBuffer
+from gradsync._wire.reduction import Reduction, schedule_of
+
+
+class SyncedGradients:
+    """The sink of a synced call. It weighs each piece, and finishes with the exchange.
+
+    There is one buffer. Only where several counts go into one gradient and are not known until the end, as
+    under micro-batches, does each kind keep a buffer of its own until then.
+    """
+
+    def __init__(self, call: Call, accumulator: Accumulator, channel: Channel, last: Kinds) -> None:
+        self._call, self._accumulator, self._channel, self._last = call, accumulator, channel, last
+        self._wire = call.wire_options(channel)
+        self._plan: Plan
+        self._state: StateTransfer | None = None
+        self._is_plan_final = False
+        self._are_counts_final = False
+        """Whether the seeds have already accounted for the global counts."""
+        self._factors: Mapping[str, Scalar] = {}
+        """What the current piece's gradients are multiplied by, for each kind."""
+        self._buffers: dict[str, GradBuffer] = {}
+        self.reduction: Reduction | None = None
+        """The exchange of the buffer, once it has begun."""
+
+    @property
+    def is_sending(self) -> bool:
+        return self.reduction is not None
+
+    def weigh(self, forward: Forward, piece: Piece) -> Weighting:
+        """Find the plan after a forward pass, and settle with the peers what its backward passes need."""
+        is_eager, is_whole = forward.recording is not None, piece.number is None
+
+        def needs_counts(plan: Plan) -> bool:
+            if forward.crosses_ranks and not (is_whole and plan.trained <= {PLAIN}):
+                return True
+            return plan.combines_counts and is_whole and is_eager
+
+        plan = self._update_plan(piece.is_last or forward.crosses_ranks, needs_counts)
+        self._is_plan_final = piece.is_last
+        if forward.recording is not None:
+            forward.recording.scope.state(CollectiveChain).notes = plan.kinds
+
+        counts = {kind: self._call.precise(count) for kind, count in forward.losses.counts.items()}
+        if needs_counts(plan) or self._call.options.unused == "none":
+            counts = read_on_host(counts)
+        weighting, self._factors = Weighting(plan.passes_by_count, counts), counts
+        if needs_counts(plan):
+            totals, ranks = total_counts(plan, forward.losses.counts, self._channel), self._channel.size
+            shares = {kind: average(counts.get(kind, 0) * ranks, total) for kind, total in totals.items()}
+            weighting = Weighting(plan.passes if is_whole else plan.passes_by_count, counts, shares)
+            self._factors = {kind: total / ranks for kind, total in totals.items()} | {EVERY_KIND: 1}
+            self._are_counts_final = is_whole
+
+        if self._wire.overlap and piece.is_last and overlap_obstacle(plan, forward, piece) is None:
+            self.reduction = self._begin_reduction()
+        return weighting
+
+    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+        return self._plan.layout.members[row]
+
+    def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
+        factor = self._factors.get(kind, 0)
+        if grads and (isinstance(factor, Tensor) or factor != 0):
+            self._buffer(kind if row == TOTAL else EVERY_KIND).add(bucket, grads, factor)
+        if is_final and self.reduction is not None:
+            self.reduction.complete(bucket)
+
+    def finish(self) -> Result:
+        """Sum everything over the ranks, and turn the sums into means."""
+        call, accumulator = self._call, self._accumulator
+        plan = self._plan if self._is_plan_final else self._update_plan(True, lambda plan: False)
+        self.reduction = self.reduction or self._begin_reduction()
+        buffer, took_part = self.reduction.buffer, accumulator.pieces > 0
+        if self._state is not None:
+            self._state.write(buffer.flat[plan.layout.state_span], took_part)
+        leaves = [(row, i) for row, inputs in plan.layout.rows.items() if plan.scalars.used for i in inputs]
+        own = Scalars(
+            totals=[accumulator.totals.get(name, 0) for name in plan.kinds],
+            counts=count_parts(plan, accumulator.counts),
+            ranks=[took_part, took_part and call.rows is not None],
+            used=[index in buffer.used[row] for row, index in leaves],
+        )
+        summed = Scalars(*self.reduction.finish(list(itertools.chain(*own))).split_with_sizes(plan.scalars))
+
+        senders, by_rows = entries(summed.ranks)
+        counts = joined_counts(plan, entries(summed.counts))
+        if PLAIN in counts:
+            counts[PLAIN] = _checked_plain_count(counts[PLAIN], senders, by_rows)
+        values = {
+            name: as_value(average(total, counts.get(kind, 1)), call.planner.dtype, self._wire.device)
+            for (name, kind), total in zip(plan.kinds.items(), entries(summed.totals), strict=True)
+        }
+        rows = {}
+        for row in plan.layout.rows:
+            kind = min(plan.trained) if row == TOTAL else plan.kinds[row]
+            count = self._channel.size if plan.combines_counts else counts[kind]
+            for total in buffer.sums(row):
+                average(total, count, call.scale, in_place=True)
+            rows[row] = buffer.gradients(row)
+        if not all(own.used):  # Only now does the host need the flags.
+            for (row, index), users in zip(leaves, summed.used.tolist(), strict=True):
+                if not users:
+                    del rows[row][index]
+        state = self._state and self._state.read(buffer.flat[plan.layout.state_span], senders)
+        return Result(plan.kinds, values, rows, state)
+
+    def _update_plan(self, must_agree: bool, needs_counts: Callable[[Plan], bool]) -> Plan:
+        """The plan for the losses so far. Unless the ranks `must_agree` on it now, it is a guess."""
+        call, accumulator = self._call, self._accumulator
+        if call.options.has_state:
+            self._state = StateTransfer(
+                call.state,
+                accumulator.state,
+                call.options,
+                call.planner.dtype,
+                self._channel,
+                self._wire.device,
+            )
+
+        def plan_for(kinds: Kinds) -> Plan:
+            return call.plan(kinds, self._state and self._state.layout, self._wire)
+
+        def next_manifest(kinds: Kinds) -> Manifest:
+            plan = plan_for(kinds)
+            if plan.combines_counts or needs_counts(plan):
+                return plan.counts_manifest
+            return schedule_of(plan.layout, self._channel)[1]
+
+        if must_agree:
+            self._plan = plan_for(agreed_kinds(accumulator, self._last, self._channel, next_manifest))
+        else:
+            self._plan = plan_for(likely_kinds(accumulator, self._last))
+        return self._plan
+
+    def _buffer(self, kind: str) -> GradBuffer:
+        """The buffer for `kind`. If a later piece has changed the plan, its contents move to a new one."""
+        if self.reduction is not None:
+            return self.reduction.buffer
+        old = self._buffers.get(kind)
+        if old is None or old.layout is not self._plan.layout:
+            self._buffers[kind] = GradBuffer(self._plan.layout)
+            if old is not None:
+                self._buffers[kind].absorb(old)
+        return self._buffers[kind]
+
+    def _begin_reduction(self) -> Reduction:
+        """Combine the buffers into one, and begin its exchange."""
+        first = next(iter(self._buffers), EVERY_KIND)
+        buffer = self._buffer(first)
+        if self._plan.combines_counts and not self._are_counts_final:
+            totals = total_counts(self._plan, self._accumulator.counts, self._channel)
+            buffer.scale(average(self._channel.size, totals.get(first, 1)))
+            for kind in list(self._buffers)[1:]:
+                buffer.absorb(self._buffers.pop(kind), average(self._channel.size, totals[kind]))
+        return Reduction(buffer, self._channel, _replicated_values(self._call))
+
+
+def overlap_obstacle(plan: Plan, forward: Forward, piece: Piece) -> str | None:
+    """Why no bucket can leave during the backward pass of the last piece, if none can."""
+    if forward.recording is None:
+        return "a compiled graph gives all its gradients at once"
+    if forward.crosses_ranks:
+        return "the loss has collectives of its own"
+    if plan.combines_counts and piece.number is not None:
+        return "under micro-batches, several counts are known only at the end"
+    return None
+
+
+def _replicated_values(call: Call) -> ReplicatedValues:
+    """All that must be the same on every rank, beyond the layout."""
+    texts, constants = {"unused": call.options.unused, **call.bound.texts}, dict(call.bound.weight_tensors)
+    if isinstance(call.options.scale, Tensor):
+        constants["loss_scale"] = call.options.scale
+    else:
+        texts["loss_scale"] = str(call.options.scale)
+    return ReplicatedValues(texts, constants, call.params.names, call.inputs, call.bound.mask_tensors)
+
+
+def _checked_plain_count(count: Scalar, senders: Scalar, by_rows: Scalar) -> Scalar:
+    is_mixed = (by_rows > 0) & (by_rows < senders)
+    if isinstance(is_mixed, Tensor):  # Raising would mean waiting for the device, so the results are NaN.
+        return torch.where(is_mixed, torch.nan, count)
+    if is_mixed:
+        raise MismatchError(
+            "Some ranks passed `gs.Microbatches.split`, which weighs a plain loss by rows, and others did "
+            "not. Use it on every rank (n may differ, and may be 1), or return a gs.Mean."
+        )
+    return count

@@ -1,0 +1,167 @@
+"""Where everything lies in a step's buffer, and in which messages it travels.
+
+[Note: the gradient buffer]
+
+    | bucket | bucket | ... | state | scalars | checksum |
+
+A *row* is one gradient: the total, or one loss's in a Jacobian. Each row is cut into *buckets* of consecutive
+leaves, which are filled as the backward pass completes them. The part after the buckets is the *tail*.
+
+A *message* is what one collective carries. By default the whole buffer is one message. With overlap each
+bucket is a message, and so is the tail. A bucket of sharded leaves is always a message of its own, and lies
+outside the buffer, so that its memory is free as soon as it has been reduce-scattered.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradsync._guard.manifest import Manifest
+from gradsync._tree.leaves import Spec, widest_real
+from gradsync._tree.signature import Signature
+from gradsync._wire.exchange import CHECKSUM_SIZE
+from gradsync._wire.layout import Layout, ShardedLayout
+
+# Small buckets let the first message leave early, and large ones keep a fast network busy.
+_BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 16, 2**22, 2**25
+
+
+class Bucket(NamedTuple):
+    row: str
+    inputs: tuple[int, ...]
+    """The positions of its leaves among the inputs."""
+    layout: Layout
+    span: slice | None
+    """Where it lies in the buffer; `None` for sharded leaves."""
+
+
+class Message(NamedTuple):
+    operation: str
+    size: int
+    dtype: torch.dtype
+    buckets: tuple[int, ...]
+    span: slice | None
+
+
+class WireOptions(NamedTuple):
+    """What a layout depends on, apart from its contents."""
+
+    call: str
+    device: torch.device
+    ranks: int
+    wire_dtype: torch.dtype | None = None
+    overlap: bool = False
+
+
+class Tail(NamedTuple):
+    """What travels with the gradients."""
+
+    scalars: int
+    state: int = 0
+    """The number of floats in the state."""
+    dtype: torch.dtype = torch.float32
+    """The narrowest dtype that will do."""
+    leaves: Mapping[str, str] = {}
+    """A description of each leaf of the state, on which the ranks must agree."""
+    notes: Mapping[str, str] = {}
+    """The kind of each loss."""
+
+
+class BufferLayout:
+    """The layout for these `rows`, each of which has the positions of the inputs that it carries."""
+
+    def __init__(
+        self, params: Signature, rows: Mapping[str, Sequence[int]], tail: Tail, wire: WireOptions
+    ) -> None:
+        self.specs, self.rows, self.tail, self.wire = params.input_specs, rows, tail, wire
+        self.dtype = widest_real(
+            [*(spec.dtype for spec in self.specs), tail.dtype, wire.wire_dtype or tail.dtype]
+        )
+        self.placed_elsewhere = {
+            index for index, spec in enumerate(self.specs) if spec.placement or spec.device != wire.device
+        }
+        """The inputs whose gradients are `DTensor`s, or belong on another device than the buffer's."""
+        self.buckets: list[Bucket] = []
+        self.row_spans: dict[str, slice] = {}
+        self.members: dict[str, dict[int, tuple[int, ...]]] = {}
+        """For each row, the inputs of each of its buckets, by the bucket's number."""
+        end = 0
+        for row, inputs in rows.items():
+            start, self.members[row] = end, {}
+            for members, layout in self._cut(inputs):
+                span = None if isinstance(layout, ShardedLayout) else slice(end, end + layout.size)
+                end = span.stop if span else end
+                self.members[row][len(self.buckets)] = members
+                self.buckets.append(Bucket(row, members, layout, span))
+            self.row_spans[row] = slice(start, end)
+        self.state_span = slice(end, end + tail.state)
+        # With overlap, a scalar for each bucket says when it was complete.
+        self.size = self.state_span.stop + tail.scalars + len(self.buckets) * wire.overlap + CHECKSUM_SIZE
+
+        self._leaves = {**params.describe(params.inexact), **tail.leaves}
+        self._leaves["the gradients on the wire"] = "; ".join(
+            f"{len(inputs)} leaves ({hash(tuple(inputs)) % 10**6}) for {row or 'the total'}"
+            for row, inputs in rows.items()
+        )
+        self._leaves["overlap"] = str(wire.overlap)
+        self._schedules: dict[tuple[int, ...], tuple[list[Message], Manifest]] = {}
+        self.default_order = tuple(n for members in self.members.values() for n in reversed(members))
+
+    def schedule(self, order: tuple[int, ...]) -> tuple[list[Message], Manifest]:
+        """The messages and their manifest, if the buckets leave in this `order`."""
+        if order not in self._schedules:
+            messages = self._messages(order)
+            collectives = tuple(message[:3] for message in messages)
+            manifest = Manifest(
+                self.wire.call,
+                self._leaves | {"the order of the buckets": str(hash(order))},
+                device=self.wire.device,
+                notes=self.tail.notes,
+                collectives=collectives,
+            )
+            self._schedules[order] = messages, manifest
+        return self._schedules[order]
+
+    def _messages(self, order: tuple[int, ...]) -> list[Message]:
+        dtype = self.wire.wire_dtype or self.dtype
+        alone = [n for n in order if self.wire.overlap or self.buckets[n].span is None]
+        together = tuple(sorted(set(order).difference(alone)))
+        messages = []
+        for number in alone:
+            _, _, layout, span = self.buckets[number]
+            # On a 2-D mesh several ranks hold each shard, so all get the whole sum and keep their part.
+            scatters = isinstance(layout, ShardedLayout) and layout.shards == self.wire.ranks
+            operation = "reduce_scatter" if scatters else "all_reduce"
+            messages.append(Message(operation, layout.size, dtype, (number,), span))
+        start = self.state_span.start
+        if together and dtype == self.dtype:
+            return [*messages, Message("all_reduce", self.size, dtype, together, slice(0, self.size))]
+        if together:  # The tail keeps its full precision on a narrow wire.
+            messages.append(Message("all_reduce", start, dtype, together, slice(0, start)))
+        return [*messages, Message("all_reduce", self.size - start, self.dtype, (), slice(start, self.size))]
+
+    def _cut(self, inputs: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Layout]]:
+        """The buckets of one row. Leaves with different numbers of shards never share one."""
+        sizes = {index: math.prod(self.specs[index].shape) * self.dtype.itemsize for index in inputs}
+        limit = min(max(sum(sizes.values()) // _BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
+        for shards in sorted({_shards(self.specs[index]) for index in inputs}):
+            alike = [index for index in inputs if _shards(self.specs[index]) == shards]
+            for members in _runs(alike, sizes, limit):
+                specs = [self.specs[index] for index in members]
+                yield members, ShardedLayout(specs, shards) if shards > 1 else Layout(specs)
+
+
+def _shards(spec: Spec) -> int:
+    return spec.placement.shards if spec.placement else 1
+
+
+def _runs(inputs: Sequence[int], sizes: Mapping[int, int], limit: int) -> Iterator[tuple[int, ...]]:
+    """`inputs` in consecutive runs, each of which ends once it has `limit` bytes."""
+    start = total = 0
+    for end, index in enumerate(inputs, 1):
+        total += sizes[index]
+        if total >= limit or end == len(inputs):
+            yield tuple(inputs[start:end])
+            start, total = end, 0
