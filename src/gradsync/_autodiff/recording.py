@@ -58,11 +58,12 @@ def recording(
     history: EngineHistory,
     stopped: frozenset[str],
     piece: int | None,
+    must_audit: bool,
 ) -> Iterator[Recording]:
     """Call `run` on tracked stand-ins for `inputs`. The backward passes belong inside the `with` block.
 
     `losses_of` picks from its result the losses that will be differentiated, and `stopped` has the tags that
-    some loss stops.
+    some loss stops. With `must_audit`, a graph that has passed before is audited again.
     """
     keep = is_differentiated()
     create_graph = keep and torch.is_grad_enabled()
@@ -92,7 +93,7 @@ def recording(
         losses = losses_of(result)
         graph, values = (nodes, *losses), list(losses.values())
         is_new = not keep and graph not in history.passed
-        if is_new or (scope.level and not keep):  # Under torch.func an audit is free, and always runs.
+        if not keep and (is_new or must_audit or scope.level):  # Under torch.func an audit is free.
             audit(scope, values, tracked, params)
         guard = refusing_reentry(graph, scope, values, tracked, params) if is_new else None
         with guard or contextlib.nullcontext(()) as extra_targets:

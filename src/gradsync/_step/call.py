@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsync._collectives.data import warn_if_padded
 from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
@@ -16,13 +17,12 @@ from gradsync._step.options import Options, Transform
 from gradsync._step.plan import Plan, planner_of
 from gradsync._step.state import StateLayout
 from gradsync._torch.clones import clone_each
-from gradsync._torch.sequence import sequence_number
-from gradsync._transport.world import default_device, default_group
+from gradsync._transport.world import default_device
 from gradsync._tree.objects import spare_copy
 from gradsync._tree.scalars import Scalar, on_host
 from gradsync._tree.signature import signature_of
 from gradsync._tree.structure import Structure, Tree, flatten
-from gradsync._values.microbatches import Microbatches, rows_of
+from gradsync._values.microbatches import Microbatches, rows_of, source_of
 from gradsync._wire.buffer_layout import WireOptions
 
 _END = object()
@@ -50,7 +50,11 @@ class Call:
     are distributed.
     """
 
-    def __init__(self, transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool = True
+    ) -> None:
+        self.is_first = is_first
+        """Whether this transform object is new. Its `fn` may then close over other things than the last."""
         self.fn, self.options, self.loss_options = self._transform = transform
         self.positions = _positions(self.options, len(args))
         everything = itertools.chain(enumerate(args), kwargs.items())
@@ -60,6 +64,8 @@ class Call:
                 "argnums points to a gs.Microbatches, which has no single gradient. For gradients of "
                 "activations, loop over the pieces with `sync=False`."
             )
+        for batches in () if self.options.differentiates else self.batches.values():
+            warn_if_padded(source_of(batches))
         self.rows = next((rows for b in self.batches.values() if (rows := rows_of(b)) is not None), None)
 
         self._leaves, self.structure = self._parameters(args)
@@ -103,14 +109,10 @@ class Call:
             self.planner.warn_once(
                 "wire_dtype",
                 f"wire_dtype is bfloat16 on {channel.size} ranks. The sum is rounded to 8 bits each time "
-                "that a rank's part is added, so its error grows with the ranks, to several percent. Leave out "
-                "`wire_dtype`, and use `overlap=True` or more micro-batches if the network is slow.",
+                "that a rank's part is added, so its error grows with the ranks, to several percent. Leave "
+                "out `wire_dtype`, and use `overlap=True` or more micro-batches if the network is slow.",
             )
         return WireOptions(options.call, device, channel.size, options.wire_dtype, options.overlap)
-
-    def collectives_so_far(self) -> int:
-        """A number that changes whenever anybody runs a collective on this call's group."""
-        return sequence_number(self.options.group or default_group()) if self.options.sync else 0
 
     def pieces(self) -> Iterator[Piece]:
         if not self.batches:

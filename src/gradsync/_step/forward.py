@@ -10,6 +10,7 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.recording import Recording, evaluating, recording
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tags import Tags
+from gradsync._collectives.foreign import ForeignCollectives
 from gradsync._step.call import Call, Piece, split_result
 from gradsync._step.losses import Losses, parse
 from gradsync._torch.func import without_dead_wrappers
@@ -29,7 +30,7 @@ class Forward(NamedTuple):
     has_collectives: bool = False
     """Whether its backward passes cross a collective of gradsync's."""
     crosses_ranks: bool = False
-    """Whether it ran any collective. One that is not gradsync's may be differentiable too."""
+    """Whether they may cross any collective, since one of torch's own can be differentiable too."""
     recording: Recording | None = None
     """The graph of an eager pass."""
     gradients: Mapping[tuple[str, str], Mapping[int, Tensor]] = {}
@@ -63,8 +64,10 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         }
 
     history, stopped = call.planner.engines, call.loss_options.stopped
-    before = call.collectives_so_far()
-    with recording(run, trained, call.inputs, call.params, history, stopped, piece.number) as recorded:
+    foreign = ForeignCollectives(call.options.group)
+    with recording(
+        run, trained, call.inputs, call.params, history, stopped, piece.number, call.is_first
+    ) as recorded:
         losses, new_state, aux = recorded.result
         keep, scope = recorded.is_differentiated, recorded.scope
         has_collectives = scope.state(CollectiveChain).has_collectives
@@ -74,7 +77,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             release(aux),
             scope.state(Tags).produced,
             has_collectives,
-            has_collectives or call.collectives_so_far() != before,
+            has_collectives or foreign.have_run(),
             recorded,
         )
 

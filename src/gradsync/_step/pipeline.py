@@ -10,6 +10,7 @@ import torch
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
+from gradsync._collectives.foreign import ForeignCollectives
 from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
 from gradsync._guard.channels import channel_of
 from gradsync._step.accumulator import Accumulator, Result
@@ -20,6 +21,7 @@ from gradsync._step.forward import run_eagerly
 from gradsync._step.local import LocalGradients
 from gradsync._step.losses import PLAIN, ResultShape, structure_for
 from gradsync._step.options import Options, Transform
+from gradsync._step.plan import EVERY_KIND
 from gradsync._step.synced import SyncedGradients
 
 
@@ -36,7 +38,7 @@ def run_call(
             raise UsageError(
                 f"{options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
             )
-        call = Call(transform, args, kwargs)
+        call = Call(transform, args, kwargs, is_first=last is None)
         last = last or call.planner.last_shape
         accumulator = Accumulator(call.state, call.planner.dtype)
         if channel is None:
@@ -74,14 +76,11 @@ def _run_piece(
         if not call.options.differentiates:
             return
         weighting = gradients.weigh(forward, piece)
-        before = call.collectives_so_far()
+        foreign = ForeignCollectives(call.options.group)
         run_backward(call, forward, weighting, gradients)
-        is_unforeseen = call.collectives_so_far() != before and not (
-            forward.crosses_ranks or gradients.is_sending
-        )
-        if is_unforeseen and any(
-            plan.kind in forward.losses.counts.keys() - {PLAIN} for plan in weighting.passes
-        ):
+        is_weighed_late = not (forward.crosses_ranks or gradients.is_sending) and call.options.sync
+        has_count = any(plan.kind not in (PLAIN, EVERY_KIND) for plan in weighting.passes)
+        if is_weighed_late and has_count and foreign.have_run():
             call.planner.warn_once(
                 "backward collective",
                 "A hook or an autograd.Function ran a collective during the backward pass, and none during "

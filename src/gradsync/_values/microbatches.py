@@ -63,3 +63,8 @@ class Microbatches:
 def rows_of(batches: Microbatches) -> list[int] | None:
     """The number of rows in each piece, if `split` made them."""
     return batches._rows
+
+
+def source_of(batches: Microbatches) -> Iterable[Tree]:
+    """The iterable that `batches` wraps."""
+    return batches._pieces
