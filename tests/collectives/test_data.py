@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import BatchSampler, ChainDataset, DataLoader, DistributedSampler, Subset, TensorDataset
 
 import gradsync as gs
 from tests.guard.common import descend, loss, make_batch, make_params, row_losses
@@ -25,6 +26,61 @@ def test_shard_cuts_as_tensor_split_does(ranks, rows):
 def test_shard_refuses_leaves_of_different_lengths():
     with refused("'x' has 3", "'y' has 4", "world.rank"):
         gs.shard({"x": torch.ones(3), "y": torch.ones(4)})
+
+
+class Squares:
+    """A map-style data set that does not inherit from torch's."""
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return index**2
+
+
+def test_shard_of_ranges_and_data_sets(ranks):
+    def job(world):
+        subset = gs.shard(Squares())
+        assert isinstance(subset, Subset)
+        loader = DataLoader(gs.shard(TensorDataset(torch.arange(2))))
+        return gs.shard(range(20, 0, -3)), list(subset), [int(x) for [x] in loader]
+
+    assert ranks(3, job) == [
+        (range(20, 11, -3), [0, 1, 4], [0]),
+        (range(11, 5, -3), [9, 16], [1]),
+        (range(5, 0, -3), [25, 36], []),
+    ]
+    with refused("ChainDataset", "islice"):
+        gs.shard(ChainDataset([]))
+
+
+LOADERS = {
+    "sampler": lambda rows, sampler: DataLoader(rows, 2, sampler=sampler),
+    "batch sampler": lambda rows, sampler: DataLoader(rows, batch_sampler=BatchSampler(sampler, 2, False)),
+    "whole batches": lambda rows, sampler: DataLoader(rows, None, sampler=BatchSampler(sampler, 2, False)),
+    "lockstep": lambda rows, sampler: gs.lockstep(DataLoader(rows, 2, sampler=sampler)),
+}
+
+
+@pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
+def test_evaluating_a_padded_loader_warns_once(ranks, make_loader):
+    def job(world):
+        def mean(loader):
+            evaluate = gs.evaluate(lambda _, batch: gs.Mean(batch[0].sum(), len(batch[0])))
+            return float(evaluate(torch.ones(()), gs.Microbatches(loader)))
+
+        seven, six = (TensorDataset(torch.eye(rows)[0]) for rows in (7, 6))
+        sampler = DistributedSampler(seven, shuffle=False)
+        with pytest.warns(gs.GradSyncWarning, match=r"7 rows to 8.*gs\.shard\(dataset\)"):
+            mean(make_loader(seven, sampler))
+        loaders = (
+            make_loader(seven, sampler),
+            make_loader(six, DistributedSampler(six)),
+            DataLoader(gs.shard(seven)),
+        )
+        return list(map(mean, loaders))  # The ranks make an error of any further warning.
+
+    assert ranks(2, job) == [[0.25, 1 / 6, 1 / 7]] * 2
 
 
 def test_shard_and_lockstep_count_within_a_group(ranks):

@@ -38,6 +38,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._torch.autograd import torch_checkpoints, write_counts
 from gradsync._torch.func import func_level, is_tracked, without_dead_wrappers
+from gradsync._torch.functions import apply
 from gradsync._torch.transforms import is_forward_mode
 from gradsync._tree.structure import flatten
 
@@ -134,7 +135,7 @@ def _under_func(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> A
 
     first_tokens = [tokens[chain] for chain in chains]
     again = _Recomputation(replay, tensors, writes, snapshot, capture.originals, places, first_tokens)
-    attached = _Recompute.apply(again, *(output.detach() for output in outputs), *capture.originals)
+    attached = apply(_Recompute, again, *(output.detach() for output in outputs), *capture.originals)
     for index, output in zip(places, attached, strict=False):
         leaves[index] = output
     for chain, token in zip(chains, attached[len(places) :], strict=True):

@@ -20,6 +20,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece
 from gradsync._errors import UsageError
 from gradsync._torch.func import at_level, func_level, is_tracked
+from gradsync._torch.functions import apply
 from gradsync._torch.transforms import OutsideTransforms, is_forward_mode, plain_value
 from gradsync._tree.leaves import is_inexact
 from gradsync._wire.tensors import Collective, Operation, Reply, sum_with_flags
@@ -130,7 +131,7 @@ def _attach(
         tokens = [torch.zeros((), device="cpu", requires_grad=True)]
     names = tuple([collective.names[index] for index in live])
     link = _Link(collective._replace(names=names), reply.jvp, reply.vjp, scopes, [results[i] for i in live])
-    outputs = _Attached.apply(link, *[inputs[index] for index in live], *tokens)
+    outputs = apply(_Attached, link, *[inputs[index] for index in live], *tokens)
     for index, output in zip(live, outputs, strict=False):
         results[index] = output
     for chain, before, token in zip(chains, latest, outputs[len(live) :], strict=False):
