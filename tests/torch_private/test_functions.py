@@ -55,7 +55,10 @@ TRANSFORMS = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_apply_equals_torchs(transform):
-    ours, torchs = transform(lambda x, y: apply(Product, x, y, "")), transform(lambda x, y: Product.apply(x, y, ""))
+    ours, torchs = (
+        transform(lambda x, y: apply(Product, x, y, "")),
+        transform(lambda x, y: Product.apply(x, y, "")),
+    )
     assert ours(torch.tensor(3.0)) == torchs(torch.tensor(3.0))
 
 

@@ -124,7 +124,7 @@ def _attach(
         return results
 
     chains = open_chains(scopes) if torch.is_grad_enabled() else []
-    latest = [chain.token for chain in chains]
+    latest = [chain.token for chain in chains if chain.token is not None]
     tokens = [at_level(token, func_level()) for token in latest]  # A jvp runs beneath later transforms.
     if not chains and not func_level() and torch.is_grad_enabled() and not is_forward_mode():
         # Only another rank's input may require grad, and the node must be recorded here too.

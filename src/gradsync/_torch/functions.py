@@ -28,7 +28,7 @@ def apply(function: type[Function], *args: Any) -> Any:
     if interpreter is None:
         return super(Function, function).apply(*args)  # type: ignore[misc]
     if interpreter.key() != _functorch.TransformType.Grad:
-        return function.apply(*args)  # type: ignore[no-untyped-call]
+        return function.apply(*args)
     level = interpreter.level()
     with enable_single_level_autograd_function():
         return _at_one_level(function).apply(*[_wrapped(x, level) for x in args])
