@@ -107,6 +107,7 @@ def test_what_a_constructor_measures_or_draws_and_what_objects_hold_is_carried(d
         (lambda self, param: self.state[id(param)].update(n=1), "parameters themselves"),
         (lambda self, param: self.state[param].update(now=param.data), "themselves in their state"),
         (lambda self, param: setattr(self, "steps", (n for n in range(9))), "holds a generator"),
+        (lambda self, param: delattr(self, "counts_in"), "deletes 'counts_in'"),
         (lambda self, param: self.param_groups[0].update(lr=0.01), "its own learning rate"),
     ],
 )
@@ -131,6 +132,37 @@ def test_another_optimizers_state_and_a_resized_parameter_are_refused():
     grown = params | {"a": torch.ones(6, 4)}
     with pytest.raises(gs.UsageError, match=r"'a' has shape \[6, 4\].*\[3, 4\]"):
         lion.step(grown, grown, state)
+
+
+def test_a_rate_that_the_class_once_set_is_never_scaled_twice():
+    class Halving(optim.SGD):
+        def step(self, closure=None):
+            if not self.param_groups[0].get("has_halved"):
+                self.param_groups[0].update(lr=self.param_groups[0]["lr"] / 2, has_halved=True)
+
+    opt, x = gs.optimizer(Halving), torch.ones(2)
+    _, state = opt.step(x, x, opt.init(x))
+    with pytest.raises(gs.UsageError, match="its own learning rate"):
+        opt.step(x, x, state, lr_scale=0.5)
+
+
+def test_leaves_may_be_frozen_unless_the_class_knows_them_by_position():
+    class Positional(Homemade):
+        def __init__(self, params):
+            super().__init__(params)
+            self.sums = [torch.zeros_like(param) for param in self.param_groups[0]["params"]]
+
+    params, counting = make_params(), gs.optimizer(Homemade, counts_in="group")
+    rest = {"b": params["b"]}
+    _, state = counting.step(params, params, counting.init(params))
+    _, later = counting.step(rest, rest, state)
+    assert later["<optimizer>"]["entries"] == {"group 0": {"count": 2}}
+    same(later["a"], state["a"])
+
+    opt = gs.optimizer(Positional)
+    _, state = opt.step(params, params, opt.init(params))
+    with pytest.raises(gs.UsageError, match="Positional keeps 'sums'"):
+        opt.step(rest, rest, state)
 
 
 STEPS = 12

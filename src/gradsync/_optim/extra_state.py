@@ -51,6 +51,9 @@ class Snapshot:
             if not (isinstance(name, Tensor) or _is_structure(place, name))
         }
 
+    def keys(self) -> set[Key]:
+        return set(self._summaries)
+
     def differences(self, other: "Snapshot") -> set[Key]:
         """The entries that `other` lacks, or has with another value."""
         return {key for key, summary in self._summaries.items() if other._summaries.get(key) != summary}
@@ -62,8 +65,8 @@ class Snapshot:
         """
         entries = {place: values for place, values in stored.items() if place not in self._places}
         for (place, name), summary in self._summaries.items():
-            is_rate = name == "lr" and place.startswith("group")  # `lr_scale` may have made it a tensor.
-            if (place, name) in keys or (summary.has_tensor and not is_rate):
+            # A tensor `lr_scale` makes the rate a tensor too, but no state.
+            if (place, name) in keys or (summary.has_tensor and not is_learning_rate((place, name))):
                 if summary.has_param:
                     raise not_portable(self._cls, f"refers to the parameters themselves in {name!r}")
                 entries.setdefault(place, {})[name] = self._places[place][name]
@@ -115,6 +118,17 @@ class _Summarizer(pickle.Pickler):
         if isinstance(value, type | types.FunctionType | types.MethodType):
             return getattr(value, "__qualname__", "function")
         return None
+
+
+def is_learning_rate(key: Key) -> bool:
+    return key[0].startswith("group") and key[1] == "lr"
+
+
+def may_be_positional(value: object) -> bool:
+    """Whether `value` could hold something for each parameter, in their order."""
+    if isinstance(value, dict):
+        return any(not isinstance(name, str) or may_be_positional(item) for name, item in value.items())
+    return value.numel() > 1 if isinstance(value, Tensor) else not isinstance(value, (int, *_SCALARS))
 
 
 def not_portable(cls: type, reason: str) -> UsageError:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.ownership import note_update
 from gradsync._autodiff.scope import is_differentiated
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._optim import sharded, third_party
@@ -136,6 +137,7 @@ class Optimizer:
         recipe, new_state = self._recipe(hyper, lr_scale), dict(opt_state)
         if donate:
             _reject_shared(leaves.values())
+        note_update([values[index] for index in leaves], [leaf.grad for leaf in leaves.values()], donate)
 
         if has_distributed(values) or has_distributed(grad_leaves):
             sharded.step(skip, recipe, list(leaves.values()), donate)

@@ -14,8 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradsync._errors import UsageError
-from gradsync._optim.extra_state import Entries, Key, Snapshot, not_portable
+from gradsync._errors import UsageError, listing
+from gradsync._optim.extra_state import (
+    Entries,
+    Key,
+    Snapshot,
+    is_learning_rate,
+    may_be_positional,
+    not_portable,
+)
 from gradsync._optim.recipe import Leaf, Recipe, build
 from gradsync._optim.torch_state import check_shape, foreign_state, laid_out_as_param
 from gradsync._torch.autograd import write_counts
@@ -46,7 +53,7 @@ def step(recipe: Recipe, leaves: Sequence[Leaf], opt_state: dict[str, Any], dona
     extra = opt_state.get(EXTRA)
     is_first = extra is None and not any(leaf.state for leaf in leaves)
     if extra:
-        _check_shapes(leaves, extra["shapes"])
+        _check_leaves(recipe.cls, leaves, extra)
     stored = _own_copies(leaves, extra["entries"] if extra else {}, donate)
     live = _Instance(recipe, leaves, keep_random_state=not is_first)
     # What the constructor works out from the parameters, or draws at random, it would not find again.
@@ -64,16 +71,17 @@ def step(recipe: Recipe, leaves: Sequence[Leaf], opt_state: dict[str, Any], dona
         raise
     after = live.snapshot()
     changed = after.differences(before)
-    if recipe.lr_scale != 1 and any(name == "lr" and place.startswith("group") for place, name in changed):
-        raise UsageError(f"{recipe.cls.__name__} sets its own learning rate, so leave out lr_scale.")
     if changed:
         _reject_foreign_state(recipe, unverified)
+    if deleted := before.keys() - after.keys() - kept:
+        raise not_portable(recipe.cls, f"deletes {listing(name for _, name in deleted)}")
+    if any(map(is_learning_rate, kept | changed)) and recipe.lr_scale != 1:
+        raise UsageError(f"{recipe.cls.__name__} sets its own learning rate, so leave out lr_scale.")
 
     entries = after.export(kept | changed, stored)
     live.hand_back()
     if entries or extra:
         shapes = {leaf.path: list(leaf.param.shape) for leaf in leaves}
-        shapes = (extra["shapes"] if extra else {}) | shapes
         opt_state[EXTRA] = {"class": recipe.cls.__name__, "shapes": shapes, "entries": entries}
 
 
@@ -106,9 +114,14 @@ class _Instance:
             raise not_portable(recipe.cls, "writes into the parameters in its constructor")
         if len(self.optimizer.param_groups) != len(groups):
             raise not_portable(recipe.cls, "rearranges its parameter groups")
-        self._groups = dict(zip(members, self.optimizer.param_groups, strict=True))
+        self._group_indices = list(members)
         if has_modes(recipe.cls):  # There is no state yet, so the switch moves no parameter.
             self.optimizer.train()  # type: ignore[attr-defined]
+
+    @property
+    def _groups(self) -> dict[int, dict[str, Any]]:
+        """The instance's groups, by their index in the recipe."""
+        return dict(zip(self._group_indices, self.optimizer.param_groups, strict=True))
 
     def _build(self, groups: list[dict[str, Any]]) -> Optimizer:
         """A step's hyperparameters go into the groups later, as a scheduler's would, if groups have them."""
@@ -141,9 +154,10 @@ class _Instance:
         recipe.scale_rates(self.optimizer)
 
     def step(self) -> None:
+        groups = self._groups
         for leaf, param in zip(self._leaves, self._params, strict=True):
             if leaf.grad is not None:
-                is_fused = self._groups[leaf.group].get("fused")
+                is_fused = groups[leaf.group].get("fused")
                 if is_fused:
                     _fit_for_fused_kernel(leaf)
                 # Many classes write into their gradients.
@@ -194,7 +208,19 @@ def _reject_foreign_state(recipe: Recipe, leaves: Sequence[Leaf]) -> None:
             raise foreign_state(recipe.cls, leaf)
 
 
-def _check_shapes(leaves: Sequence[Leaf], shapes: Mapping[str, list[int]]) -> None:
+def _check_leaves(cls: type, leaves: Sequence[Leaf], extra: Mapping[str, Any]) -> None:
+    """Raise if the leaves have changed since the last step in a way that the class cannot follow."""
+    shapes = extra["shapes"]
+    if list(shapes) != [leaf.path for leaf in leaves]:
+        names = [
+            name for place in extra["entries"].values() for name, x in place.items() if may_be_positional(x)
+        ]
+        if names:
+            raise UsageError(
+                f"{cls.__name__} keeps {listing(names)} outside the state of its parameters, and may know "
+                "them there by position. Pass the same parameters on every step, in the same order, with "
+                "the gradient None for a frozen one."
+            )
     for leaf in leaves:
         if leaf.state and shapes.get(leaf.path, list(leaf.param.shape)) != list(leaf.param.shape):
             raise UsageError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
+from gradsync._torch.dtensor import dtensor_like, new_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -38,9 +39,11 @@ class Placement(NamedTuple):
         """The `DTensor` of this global `shape` that holds `local` on this rank. Nothing is sent."""
         from torch.distributed.tensor import DTensor, Replicate, Shard  # The import takes a second.
 
-        placements = [Replicate()] * (self.mesh.ndim - 1) + [Shard(0) if self.is_sharded else Replicate()]
-        whole = torch.empty(shape, device="meta")
-        return DTensor.from_local(local, self.mesh, placements, shape=whole.shape, stride=whole.stride())
+        placements = (Replicate(),) * (self.mesh.ndim - 1) + (Shard(0) if self.is_sharded else Replicate(),)
+        if local.requires_grad:
+            whole = torch.empty(shape, device="meta")
+            return DTensor.from_local(local, self.mesh, placements, shape=whole.shape, stride=whole.stride())
+        return new_dtensor(local, self.mesh, placements, tuple(shape))
 
 
 def is_distributed(leaf: Any) -> bool:
@@ -77,9 +80,8 @@ def local_of(leaf: Tensor) -> Tensor:
 
 
 def like(local: Tensor, leaf: Tensor) -> Tensor:
-    """The inverse of `local_of`: `local`, placed as `leaf` is."""
-    placement = placement_of(leaf)
-    return local if placement is None else placement.wrap(local, leaf.shape)
+    """The inverse of `local_of`: `local`, which has the dtype of `leaf`, placed as `leaf` is."""
+    return dtensor_like(local, leaf) if is_distributed(leaf) else local
 
 
 def map_local(fn: Callable[..., Tensor], leaf: Tensor, *others: Tensor) -> Tensor:
