@@ -1,5 +1,6 @@
 """`gs.all_gather` of plain values and of tensors of different widths, and what it sends."""
 
+import io
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ import gradsync as gs
 from gradsync._guard.channel import Channel
 from gradsync._guard.handshake import Handshake
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
+from tests.step.test_devices import fake_world  # noqa: F401
 
 
 def test_plain_values_beside_tensors(ranks):
@@ -130,3 +132,19 @@ def test_bad_arguments():
         gs.all_gather(torch.ones(1), pad="x")
     with refused("cannot pickle", "'locks'"):
         gs.all_gather({"locks": [threading.Lock()]})
+
+
+def test_results_are_contiguous_and_can_be_saved(ranks):
+    def work(world):
+        gathered, file = gs.all_gather([torch.ones(1, 3), torch.full((1,), world.rank)]), io.BytesIO()
+        assert all(x.is_contiguous() for x in gathered)
+        torch.save(gathered, file)
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    assert_same_bits([[torch.ones(2, 3), torch.arange(2)], *ranks(2, work)])
+
+
+@pytest.mark.usefixtures("fake_world")
+def test_a_gather_and_its_backward_pass_read_nothing_from_the_device(engine):
+    x = torch.ones(4, 3, device="meta")
+    assert gs.grad(lambda w: gs.all_gather((x * w, x.long()))[0].sum(), engine=engine)(x[0]).is_meta

@@ -150,3 +150,37 @@ def test_a_recomputation_that_calls_another_collective_is_an_error(engine):
     calls = iter([gs.all_sum, gs.all_mean])
     with refused("gs.all_sum the first time", "gs.all_mean the second"):
         gs.grad(lambda w: gs.checkpoint(lambda w: next(calls)(w).sin(), w), engine=engine)(torch.ones(()))
+
+
+def test_a_stopped_tag_between_checkpointed_collectives(ranks, engine):
+    def losses(p, x, checkpoint, total, tag):
+        y = checkpoint(lambda x: layer(tag(layer(x, p["a"], total), "t"), p["b"], total), x)
+        return y.sin().sum(), y.cos().sum()
+
+    def work(world):
+        step = gs.grad(losses, stop={1: "t"}, engine=engine)
+        return step(PARAMS, gs.shard(X), gs.checkpoint, gs.all_sum, gs.tag)
+
+    def whole(p):
+        passing, stopped = (
+            losses(p, X, directly, alone, tag) for tag in (lambda x, _: x, lambda x, _: x.detach())
+        )
+        return (passing[0] + stopped[1]) / 2
+
+    assert_exact(ranks(2, work)[0], plain_grad(whole, PARAMS))
+
+
+def test_a_constant_derivative_inside_the_loss_adds_no_collective_to_the_backward_pass(ranks, engine):
+    def loss(p, x, checkpoint, total):
+        value = rows(flat, p, x, checkpoint, total)
+        [slope] = torch.autograd.grad(value, p["a"], retain_graph=True)
+        return value * total(slope).square().sum()
+
+    def work(world, checkpoint):
+        with counting() as ops:
+            grads = gs.grad(loss, engine=engine)(PARAMS, gs.shard(X), checkpoint, gs.all_sum)
+        return grads, ops["allreduce_"]
+
+    [(grads, sent), _], [(_, sent_directly), _] = ranks(2, work, gs.checkpoint), ranks(2, work, directly)
+    assert sent == sent_directly
+    assert_exact(grads, plain_grad(lambda p: loss(p, X, directly, alone) / 2, PARAMS))

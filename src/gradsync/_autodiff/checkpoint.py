@@ -103,14 +103,11 @@ class _Snapshot:
 
 def _under_autograd(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> Any:
     def run(*saved: Tensor) -> Any:
-        with torch_checkpoints(refusal):
-            if not replay.has_run:
-                fn, args = replay.next(saved)
-                with snapshot.log.running():
-                    return fn(*args)
-            fn, args = replay.next(saved)
-            with snapshot.restored(), unlinked(snapshot.scopes):
-                return fn(*args)
+        context = snapshot.restored() if replay.has_run else snapshot.log.running()
+        links = unlinked(snapshot.scopes) if replay.has_run else contextlib.nullcontext()
+        fn, args = replay.next(saved)
+        with torch_checkpoints(refusal), context, links:
+            return fn(*args)
 
     with torch_checkpoints(None) as refusal:
         return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
@@ -202,7 +199,9 @@ class _Recompute(torch.autograd.Function):
         found: Grads = [None] * len(saved)
         # The peers wait for this rank in each collective, even if it has no gradient of its own.
         if again.first_tokens or any(grad is not None for grad in grads):
-            inputs, outputs = record(lambda xs: (xs, again.run(xs)), saved, "func", keep)
+            # With `keep`, a later pass walks the recomputed graph, and must cross its collectives too.
+            with contextlib.nullcontext() if keep else unlinked(again.snapshot.scopes):
+                inputs, outputs = record(lambda xs: (xs, again.run(xs)), saved, "func", keep)
             count = len(again.places)
             seeds = [*grads[:count], *map(torch.ones_like, outputs[count:])]
             pairs = [(y, g) for y, g in zip(outputs, seeds, strict=True) if g is not None and y.requires_grad]

@@ -41,8 +41,10 @@ class _Block:
         return block[tuple(map(slice, self.own_shape))]
 
     def join(self, blocks: Tensor) -> Tensor:
-        """The rows in use, from one block for each rank."""
-        rows = blocks.reshape(len(self.rows) * self.shape[0], *self.shape[1:])
+        """The rows in use, from one block for each rank, in memory of their own."""
+        rows = blocks.clone(memory_format=torch.contiguous_format).view(
+            len(self.rows) * self.shape[0], *self.shape[1:]
+        )
         return rows if len(rows) == sum(self.rows) else rows.index_select(0, self._in_use(rows.device))
 
     def split(self, rows: Tensor) -> Tensor:
