@@ -6,6 +6,7 @@ import torch
 from tests.jobs import Jobs
 from tests.ranks import Pool
 
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MPLBACKEND", "agg")
 torch.set_num_threads(1)
 
@@ -27,6 +28,14 @@ def jobs():
 @pytest.fixture(params=["func", "autograd"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_group_left():
+    """In a world of one, `gs.distribute` makes a process group."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)

@@ -43,7 +43,10 @@ def _serve(rank, pipe):
         except BaseException:
             reply = cloudpickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)
-        pipe.recv_bytes()  # Every rank has replied.
+        try:
+            pipe.recv_bytes()  # Every rank has replied.
+        except EOFError:
+            return
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -19,6 +19,7 @@ from gradsync._launch.init import init
 from gradsync._launch.launch import launch
 from gradsync._modules.assign import assign_grads, assign_params
 from gradsync._modules.batchnorm import sync_batchnorm
+from gradsync._modules.distribute import distribute, replicate
 from gradsync._modules.functional import Apply, ApplyWithState, functional, functional_with_state
 from gradsync._modules.replicas import broadcast, check_replicas, sync_grads
 from gradsync._optim.clipping import all_finite, clip_by_global_norm, global_norm
@@ -58,6 +59,7 @@ __all__ = [
     "check_replicas",
     "checkpoint",
     "clip_by_global_norm",
+    "distribute",
     "evaluate",
     "functional",
     "functional_with_state",
@@ -70,6 +72,7 @@ __all__ = [
     "optimizer",
     "penalties",
     "plot",
+    "replicate",
     "rules",
     "shard",
     "sync_batchnorm",

@@ -39,8 +39,11 @@ def holds_distributed(tree: Tree) -> bool:
     return any(map(is_distributed, dict(zip(map(type, leaves), leaves, strict=True)).values()))
 
 
-def gather_tree(tree: Tree, call: str) -> Tree:
-    """`tree` with whole, plain tensors for its distributed leaves. Each mesh costs one exchange."""
+def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
+    """`tree` with whole, plain tensors for its distributed leaves. Each mesh costs one exchange.
+
+    A leaf that this rank holds in full keeps its memory, unless `copy` is set.
+    """
     leaves, structure = flatten(tree)
     sharded: dict[Placement, dict[int, Spec]] = {}
     for index in [index for index, leaf in enumerate(leaves) if is_distributed(leaf)]:
@@ -48,6 +51,8 @@ def gather_tree(tree: Tree, call: str) -> Tree:
         leaves[index] = local_of(leaves[index])
         if spec.placement is not None and spec.placement.shards > 1:
             sharded.setdefault(spec.placement, {})[index] = spec
+        elif copy:
+            leaves[index] = leaves[index].clone()
     for placement, specs in sharded.items():
         names, shards = [repr(structure.paths[index]) for index in specs], [leaves[index] for index in specs]
         whole = gather_shards(
