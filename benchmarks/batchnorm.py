@@ -35,12 +35,13 @@ class Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         x, weight, mean, variance = ctx.saved_tensors
+        inverse_std = (variance + ctx.eps).rsqrt()
         _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
-            grad, x, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
+            grad, x, weight, mean, variance, mean, inverse_std, False, ctx.eps, [False, True, True]
         )
         sums = torch.stack([of_weight, of_bias])
         dist.all_reduce(sums)
-        scale = weight * (variance + ctx.eps).rsqrt()
+        scale = weight * inverse_std
         of_x = F.batch_norm(x, mean, variance, *(sums * (scale / -ctx.count)), eps=ctx.eps)
         return of_x.addcmul_(grad, scale[:, None, None]), of_weight, of_bias, None
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -321,3 +322,35 @@ def test_bad_arguments_are_refused():
         gs.sync_batchnorm(nn.BatchNorm1d(3), group=[0, 1])
     with pytest.raises(ValueError, match="expected 4D input"):
         gs.sync_batchnorm(nn.BatchNorm2d(3))(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("shards", SHARDS[1:])
+def test_a_checkpointed_step_equals_one_process(ranks, engine, shards):
+    check_against_one_process(ranks, network, shards, engine=engine, wrap=gs.checkpoint)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_equals_one_process(ranks):
+    x, tangent = randn(2, 8, 3)
+
+    def work(world):
+        model = gs.sync_batchnorm(network(track_running_stats=False))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # torch scripts its forward-mode formulas.
+            _, slope = torch.func.jvp(model, *((rows_of(v, (4, 1, 3), world.rank),) for v in (x, tangent)))
+        return slope.detach()
+
+    _, expected = torch.func.jvp(network(track_running_stats=False), (x,), (tangent,))
+    assert_exact(torch.cat(ranks(3, work)), expected)
+
+
+def test_micro_batches_normalise_each_piece_over_the_ranks(ranks, engine):
+    pieces, model = randn(2, 8, 3), network()
+
+    def work(world):
+        mine = gs.Microbatches([rows_of(x, (4, 1, 3), world.rank) for x in pieces])
+        return synced_steps(network(), [mine], engine=engine)
+
+    loss = sum(model(x).square().mean() for x in pieces) / 2
+    loss.backward()
+    assert_exact(ranks(3, work)[0], (loss.detach(), module_grads(model), dict(model.named_buffers())))

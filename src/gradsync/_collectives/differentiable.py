@@ -43,7 +43,18 @@ def cross(
 ) -> list[Tensor]:
     """The results of `operation`, by default the sums over the ranks, as differentiable tensors."""
     scopes = active_scopes()
-    flags = _differentiated(collective, tensors)
+    reply, wanted = send_values(collective, tensors, _differentiated(collective, tensors), scopes, operation)
+    return _attach(collective, tensors, reply, wanted, scopes)
+
+
+def send_values(
+    collective: Collective,
+    tensors: Sequence[Tensor],
+    flags: list[bool],
+    scopes: Sequence[Scope],
+    operation: Operation = sum_with_flags,
+) -> tuple[Reply, list[bool]]:
+    """The reply, and which of its tensors need a graph node. `flags` say which this rank differentiates."""
     reply = _send(collective, operation, tensors, flags, scopes, in_forward_code)
     # In a transform, a rank whose own input is a constant must still pass the gradient on to the others.
     is_in_transform = torch.is_grad_enabled() and any(
@@ -51,7 +62,7 @@ def cross(
     )
     if is_in_transform or any(flags):
         flags = _on_any_rank(collective, tensors, flags, reply.flags)
-    return _attach(collective, tensors, reply, flags, scopes)
+    return reply, flags
 
 
 def _differentiated(collective: Collective, tensors: Sequence[Tensor]) -> list[bool]:
@@ -90,12 +101,13 @@ def _send(
     def send() -> Reply:
         described = place(collective, scopes)
         with OutsideTransforms():
-            return operation(described, [_value(x, collective.call) for x in tensors], flags)
+            return operation(described, [value_of(x, collective.call) for x in tensors], flags)
 
     return send_once(collective.call, send)
 
 
-def _value(x: Tensor, call: str) -> Tensor:
+def value_of(x: Tensor, call: str) -> Tensor:
+    """The plain tensor beneath `x`. Call it in `OutsideTransforms`."""
     value = plain_value(x)
     if value is None:
         raise UsageError(
@@ -123,25 +135,31 @@ def _attach(
     if not live:
         return results
 
+    names = tuple([collective.names[index] for index in live])
+    link = Link(collective._replace(names=names), reply.jvp, reply.vjp, scopes, [results[i] for i in live])
+    outputs = apply_chained(_Attached, scopes, link, *[inputs[index] for index in live])
+    for index, output in zip(live, outputs, strict=False):
+        results[index] = output
+    return results
+
+
+def apply_chained(function: type[torch.autograd.Function], scopes: Sequence[Scope], *args: Any) -> Any:
+    """Apply a function that takes tokens after `args` and returns new ones last, and extend their chains."""
     chains = open_chains(scopes) if torch.is_grad_enabled() else []
     latest = [chain.token for chain in chains if chain.token is not None]
     tokens = [at_level(token, func_level()) for token in latest]  # A jvp runs beneath later transforms.
     if not chains and not func_level() and torch.is_grad_enabled() and not is_forward_mode():
         # Only another rank's input may require grad, and the node must be recorded here too.
         tokens = [torch.zeros((), device="cpu", requires_grad=True)]
-    names = tuple([collective.names[index] for index in live])
-    link = _Link(collective._replace(names=names), reply.jvp, reply.vjp, scopes, [results[i] for i in live])
-    outputs = apply(_Attached, link, *[inputs[index] for index in live], *tokens)
-    for index, output in zip(live, outputs, strict=False):
-        results[index] = output
-    for chain, before, token in zip(chains, latest, outputs[len(live) :], strict=False):
+    outputs = apply(function, *args, *tokens)
+    for chain, before, token in zip(chains, latest, outputs[len(outputs) - len(tokens) :], strict=False):
         # A jvp has meanwhile put the collective of the tangents on the chain.
         chain.token = token if chain.token is before else token + chain.token
-    return results
+    return outputs
 
 
 @dataclass
-class _Link:
+class Link:
     """What a graph node knows of its collective."""
 
     collective: Collective
@@ -151,7 +169,18 @@ class _Link:
     results: list[Tensor]
     """The values that the node hands out. It keeps none of them."""
 
-    def send_derivatives(
+    def send_gradients(self, grads: Sequence[Tensor | None], kinds: Sequence[_Kind]) -> list[Tensor | None]:
+        """The gradients of the inputs, from those of the results, which `kinds` describes."""
+        call = f"a backward pass through {self.collective.call}"
+        collective = self.collective._replace(call=call, remarks=())
+        return self._send_derivatives(collective, self.vjp, grads, kinds, in_backward_pass)
+
+    def send_tangents(self, tangents: Sequence[Tensor | None], kinds: Sequence[_Kind]) -> list[Tensor | None]:
+        """The tangents of the results, from those of the inputs, which `kinds` describes."""
+        collective = self.collective._replace(call=f"a jvp of {self.collective.call}")
+        return self._send_derivatives(collective, self.jvp, tangents, kinds, in_piece)
+
+    def _send_derivatives(
         self,
         collective: Collective,
         operation: Operation,
@@ -178,7 +207,7 @@ class _Attached(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(link: _Link, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(link: Link, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, link.results = link.results, []
         return tuple([x.clone() for x in (*results, *tensors[len(results) :])])
 
@@ -191,16 +220,11 @@ class _Attached(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        link = ctx.link
-        call = f"a backward pass through {link.collective.call}"
-        collective = link.collective._replace(call=call, remarks=())
-        return None, *link.send_derivatives(collective, link.vjp, grads, ctx.outputs, in_backward_pass)
+        return None, *ctx.link.send_gradients(grads, ctx.outputs)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        link = ctx.link
-        collective = link.collective._replace(call=f"a jvp of {link.collective.call}")
-        found = link.send_derivatives(collective, link.jvp, tangents, ctx.inputs, in_piece)
+        found = ctx.link.send_tangents(tangents, ctx.inputs)
         return tuple(map(_or_zeros, found, ctx.outputs))  # Forward mode takes no `None`.
 
 

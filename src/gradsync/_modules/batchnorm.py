@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
-from gradsync._modules.batch_statistics import CALL, global_statistics, normalize, update_running
-from gradsync._torch.batchnorm import BatchNorm, check_dimensions, with_usual_strides
+from gradsync._modules.batch_statistics import CALL, normalize, update_running
+from gradsync._torch.batchnorm import BatchNorm, check_dimensions
 from gradsync._transport.world import Group, default_group
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -182,10 +182,8 @@ def _batch_norm(
 ) -> Tensor:
     """`F.batch_norm` over the rows of all `peers`. The momentum may be a tensor, and is then never read."""
     if not training or ((channel := peers.channel()).size == 1 and not isinstance(momentum, Tensor)):
-        input = with_usual_strides(input)
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, float(momentum), eps)
-    statistics = global_statistics(input, channel, peers.name)
-    output = normalize(input, statistics, weight, bias, eps)
+    output, statistics = normalize(input, weight, bias, eps, channel, peers.name)
     if running_mean is not None and running_var is not None:
         update_running(running_mean, running_var, statistics, momentum)
     return output
