@@ -216,7 +216,8 @@ def test_an_overflow_on_one_rank_makes_all_skip_and_keep_their_state(ranks):
         for number in numbers:
             batch = make_batch(10 * number + world.rank)
             batch[0, 0] = torch.inf if (number, world.rank) == (2, 1) else batch[0, 0]
-            grads, new_state = gs.grad(with_state, has_state=True, loss_scale=scale)(params, state, batch)
+            step = gs.grad(with_state, has_state=True, reduce_state={"mean": "mean"}, loss_scale=scale)
+            grads, new_state = step(params, state, batch)
             finite = gs.all_finite(grads)
             params, opt_state = opt.step(params, grads, opt_state, skip=~finite)
             state = {name: torch.where(finite, new_state[name], old) for name, old in state.items()}

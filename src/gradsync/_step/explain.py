@@ -138,7 +138,13 @@ def _traffic(call: Call, accumulator: Accumulator) -> tuple[int, str]:
     wire = call.wire_options(channel)
     if call.options.has_state:
         state = StateTransfer(
-            call.state, accumulator.state, call.options, call.planner.dtype, channel, wire.device
+            call.state,
+            accumulator.state,
+            call.options.state_rules,
+            call.planner,
+            call.planner.dtype,
+            channel,
+            wire.device,
         ).layout
     plan = call.plan(accumulator.kinds, state, wire)
     collectives = plan.layout.schedule(plan.layout.default_order)[1].collectives

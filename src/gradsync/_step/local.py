@@ -14,8 +14,10 @@ from gradsync._step.accumulator import Accumulator, Result, as_value
 from gradsync._step.backward import Weighting, read_on_host
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
+from gradsync._step.state_rules import reductions_of
 from gradsync._tree.leaves import Spec, memory_order, widened
 from gradsync._tree.scalars import Scalar
+from gradsync._tree.structure import flatten
 
 
 class LeafSums:
@@ -92,6 +94,8 @@ class LocalGradients(LeafSums):
                 part = average(widened(total), count, call.scale)
                 row[index] = row[index] + part if index in row else part
         rows = {name: {i: _conform(grad, specs[i]) for i, grad in row.items()} for name, row in rows.items()}
+        if rules := call.options.state_rules:  # Nothing is reduced here, but a wrong glob is still wrong.
+            reductions_of(rules, flatten(accumulator.state)[1].paths)
         return Result(accumulator.kinds, values, rows, accumulator.state)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from gradsync._errors import UsageError, listing
 from gradsync._step.loss_options import LossOptions, checked_constant
+from gradsync._step.state_rules import Rules, checked_rules
 from gradsync._transport.world import Group
 from gradsync._tree.scalars import Scalar
 from gradsync._values.loss_scale import LossScale
@@ -45,6 +46,7 @@ class Options:
     per_loss: bool = False
     """Whether each loss's gradient is a row of its own, as in a Jacobian."""
     scale: Scalar = field(init=False)
+    state_rules: Rules = field(init=False)
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -55,6 +57,7 @@ class Options:
         if not isinstance(scale, torch.Tensor) and not 0 < scale < math.inf:
             raise UsageError(f"loss_scale is {scale}. Give a positive number or a gs.LossScale.")
         object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "state_rules", checked_rules(self.reduce_state, self.has_state))
 
     @property
     def differentiates(self) -> bool:

@@ -138,7 +138,8 @@ class SyncedGradients:
             self._state = StateTransfer(
                 call.state,
                 accumulator.state,
-                call.options,
+                call.options.state_rules,
+                call.planner,
                 call.planner.dtype,
                 self._channel,
                 self._wire.device,
