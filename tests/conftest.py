@@ -25,7 +25,7 @@ def jobs():
     server.close()
 
 
-@pytest.fixture(params=["func", "autograd"])
+@pytest.fixture(params=["auto", "func", "autograd"])
 def engine(request):
     return request.param
 

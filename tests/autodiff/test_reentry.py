@@ -87,9 +87,11 @@ def test_a_backward_that_reads_the_module_sees_the_given_parameters_or_raises():
     def loss(p):
         return apply.call(p, lambda m: Product.apply(m[0](x), m[1])).sum()
 
-    assert_exact(gs.grad(loss, engine="autograd")(moved)["0.bias"], moved["1.weight"].sum(0))
+    for engine in ("auto", "autograd"):
+        with pytest.warns(gs.GradSyncWarning, match="hides '1.bias'"):
+            assert_exact(gs.grad(loss, engine=engine)(moved)["0.bias"], moved["1.weight"].sum(0))
     with refused("'1.weight'", 'engine="autograd"'):
-        gs.grad(loss)(moved)
+        gs.grad(loss, engine="func")(moved)
 
 
 def test_the_graph_of_an_argument_is_left_alone(engine):

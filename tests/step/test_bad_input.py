@@ -142,8 +142,9 @@ def by_hand(w):
 )
 def test_what_torch_func_refuses_runs_under_autograd(fn):
     with refused('engine="autograd"'):
-        gs.grad(fn)(torch.tensor(3.0))
+        gs.grad(fn, engine="func")(torch.tensor(3.0))
     assert gs.grad(fn, engine="autograd")(torch.tensor(3.0)) == 6
+    assert gs.grad(fn)(torch.tensor(3.0)) == 6
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")

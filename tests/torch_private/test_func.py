@@ -5,12 +5,13 @@ import torch.utils._pytree
 import torch.utils.checkpoint
 
 from gradsync._torch.func import (
-    as_primals,
     at_level,
     func_level,
+    is_batching,
     is_tracked,
     is_wrapper,
     level_of,
+    unwrapped,
     without_dead_wrappers,
 )
 
@@ -26,11 +27,12 @@ def test_levels_and_wrappers():
             True,
             False,
         )
-        [seen["primal"]] = as_primals([outside])
-        assert seen["primal"].requires_grad
+        seen["primal"] = y * outside
+        assert not any(map(is_wrapper, unwrapped([z, outside])))
+        assert (is_batching(), torch.vmap(lambda x: x + is_batching())(torch.zeros(1))) == (False, 1)
         return y * z
 
     torch.func.grad(lambda x: torch.func.grad(inner)(x, x))(torch.ones(()))
     assert func_level() == 0
     assert (is_wrapper(seen["primal"]), is_wrapper(outside)) == (True, False)
-    assert without_dead_wrappers(seen["primal"]).numpy() == 1
+    assert without_dead_wrappers(seen["primal"]).detach().numpy() == 1

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.engines import REENTRANT
 from gradsync._autodiff.graph import leaves_among, reachable
 from gradsync._autodiff.module_calls import ModuleCalls
-from gradsync._autodiff.ownership import owners
+from gradsync._autodiff.ownership import addresses, check_direct_use, owners
+from gradsync._autodiff.refusals import REENTRANT
 from gradsync._autodiff.scope import Scope
 from gradsync._errors import UsageError, listing
 from gradsync._torch.autograd import is_reentrant_checkpoint, write_counts
-from gradsync._torch.func import without_dead_wrappers
+from gradsync._torch.func import unwrapped, without_dead_wrappers
 from gradsync._tree.signature import Signature
 
 
@@ -54,14 +54,16 @@ def audit(scope: Scope, losses: Sequence[Tensor], tracked: Sequence[Tensor], par
             "part of it through `apply.call(params, lambda m: m.head(x))`. If no gradient is wanted there, "
             "use `torch.no_grad()`."
         )
+    check_direct_use(dict.fromkeys(map(id, outsiders), True))
 
 
 def _originals(scope: Scope, outsiders: list[Tensor], inputs: dict[str, Tensor]) -> list[str]:
     """The names of the outsiders that `apply` replaced with inputs, or that share an input's memory."""
     used = set(map(id, outsiders))
     names = {name for name, original in scope.state(ModuleCalls).replaced() if id(original) in used}
-    places = {(leaf.data_ptr(), leaf.shape) for leaf in outsiders if leaf.data_ptr()}
-    names |= {path for path, x in inputs.items() if (without_dead_wrappers(x).data_ptr(), x.shape) in places}
+    places = {(at, leaf.shape) for at, leaf in zip(addresses(outsiders), outsiders, strict=True) if at}
+    given = zip(inputs.items(), addresses(unwrapped(inputs.values())), strict=True)
+    names |= {path for (path, x), at in given if (at, x.shape) in places}
     return sorted(names)
 
 

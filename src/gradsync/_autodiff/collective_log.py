@@ -29,6 +29,10 @@ class CollectiveLog:
         """Enclose a run that the other ranks need not make, so it may not go beyond the log."""
         return _entered(_Run(self._entries, None, may_send=False))
 
+    def results(self) -> list[Any]:
+        """What the collectives have returned so far."""
+        return [result for _, result in self._entries]
+
 
 @dataclass
 class _Run:

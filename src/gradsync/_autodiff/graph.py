@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import Function
 from torch.autograd.graph import Node
 
 from gradsync._torch.autograd import is_function, number_of
@@ -46,3 +47,16 @@ def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
 def is_foreign_function(node: Node) -> bool:
     """Whether `node` stands for an `autograd.Function` other than a tag's gate."""
     return is_function(node) and not node.name().startswith("_Gated")
+
+
+def user_function_name(node: Node) -> str | None:
+    """The class of `node`, if it stands for an `autograd.Function` that is not gradsync's own."""
+    if not is_function(node):
+        return None
+    name = node.name().removesuffix("Backward").removesuffix("Generated")  # torch.func adds the second.
+    is_ours = any(kind.__name__ == name and is_own_function(kind) for kind in Function.__subclasses__())
+    return None if is_ours else name
+
+
+def is_own_function(kind: type) -> bool:
+    return kind.__module__.startswith("gradsync.")

@@ -17,6 +17,8 @@ class ModuleCalls:
         """Each module that ran, with the leaves that stood in for its parameters."""
         self.before_first_call: Callable[[nn.Module, list[dict[str, Any]]], None] | None = None
         """It gets each module and the attributes of all its submodules, before `forward` can change them."""
+        self.toggled: set[int] = set()
+        """The ids of the parameters that a watched run of fn has frozen or unfrozen."""
         self._hooked: dict[tuple[int, int], Tensor] = {}
 
     def replaced(self) -> list[tuple[str, Tensor]]:

@@ -39,12 +39,19 @@ class _Copy(NamedTuple):
 class Ownership:
     """What is known about one module's parameters, and about the trees that have stood in for them."""
 
+    events = 0
+    """How many modules have been handed out or left behind. After each, a transform watches its next run."""
+
     def __init__(self) -> None:
+        Ownership.events += 1
         self.parameters: Mapping[str, Tensor] = {}
         """The module's own, when it was last seen."""
         self.handed_out: set[str] = set()
         """The names that have been in a tree."""
-        self.was_left_behind = False
+        self.is_toggled = False
+        """Whether a loss freezes and unfreezes the module, and so expects `apply` to follow that."""
+        self.always_frozen: set[str] | None = None
+        """The names that were frozen in every gradient since the last `assign_grads`."""
         self._addresses: dict[str, int] = {}
         self._writes: list[int] = []
         """The module's write counts at the last `assign_grads`, or since it has been left behind."""
@@ -62,6 +69,7 @@ class Ownership:
         self._earlier_copy: _Copy | None = None
         self._was_shared = False
         """Whether the module's own memory was differentiated since the last `assign_grads`."""
+        self._was_left_behind = False
         self._warned: set[str] = set()
 
     def warn_once(self, kind: str, message: str) -> None:
@@ -74,7 +82,7 @@ class Ownership:
         self._see(parameters)
         self._tree = {name: self._addresses[name] for name in names if self._addresses[name]}
         self._storages.update(parameters[name].untyped_storage() for name in self._tree)
-        self._is_stepped, self._frozen = False, {}
+        self._is_stepped, self._frozen, self.always_frozen = False, {}, None
 
     def check_edits(self, parameters: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> None:
         """Warn if the module was given values that `params` lacks, since it was last seen."""
@@ -102,6 +110,8 @@ class Ownership:
         leaves, own = unwrapped(tracked.values()), self.parameters
         self._tree = tree = dict(zip(tracked, addresses(leaves), strict=True))
         self._frozen = {address: name for name, address in tree.items() if not own[name].requires_grad}
+        frozen = set(self._frozen.values())
+        self.always_frozen = frozen if self.always_frozen is None else frozen & self.always_frozen
         if tree.items() <= self._addresses.items():
             self._was_shared, self._is_stepped = True, False
         elif self._copy is None:
@@ -110,12 +120,13 @@ class Ownership:
             )
             if tree[name] and self._addresses[name]:
                 self._copy = _Copy(name, weakref.ref(leaf.untyped_storage()), write_count(leaf))
-                self.was_left_behind |= not self._takes_grads
+                if not self._takes_grads:
+                    self._announce()
 
     def note_assigned_grads(self, parameters: Mapping[str, Tensor]) -> None:
         """Warn if the gradients come from a tree that does not follow the module's optimizer."""
         copy, earlier, known, writes = self._copy, self._earlier_copy, self._addresses, self._writes
-        was_shared, self._was_shared = self._was_shared, False
+        was_shared, self._was_shared, self.always_frozen = self._was_shared, False, None
         self._earlier_copy, self._copy, self._takes_grads, self._is_stepped = copy, None, True, False
         self._see(parameters)
         # A compiled step does not run `apply`, so only this check sees the module get other memory.
@@ -142,7 +153,8 @@ class Ownership:
         if not self._tree or not all(self._tree.values()) or not grads.keys() >= set(self._tree.values()):
             return
         if not self._is_stepped and not (in_place and self._tree.items() <= self._addresses.items()):
-            self._is_stepped = self.was_left_behind = True
+            self._is_stepped = True
+            self._announce()
             self._writes = write_counts(list(self.parameters.values()))
         if "frozen" in self._warned:
             return
@@ -173,6 +185,11 @@ class Ownership:
                 "bring it up to date with `gs.assign_params`.",
             )
 
+    def _announce(self) -> None:
+        if not self._was_left_behind:
+            self._was_left_behind = True
+            Ownership.events += 1
+
     def _see(self, parameters: Mapping[str, Tensor]) -> None:
         own = list(parameters.values())
         self.parameters, self._writes = parameters, write_counts(own)
@@ -194,6 +211,12 @@ def note_update(params: Sequence[Tensor], grads: Sequence[Tensor | None], in_pla
     by_address = dict(zip(addresses(params), grads, strict=True))
     for ownership in list(owners.values()):
         ownership.note_update(by_address, in_place)
+
+
+def check_direct_use(used: Mapping[int, bool]) -> None:
+    """`Ownership.check_direct_use` for every module."""
+    for ownership in list(owners.values()):
+        ownership.check_direct_use(used)
 
 
 def addresses(tensors: Collection[Any]) -> list[int]:

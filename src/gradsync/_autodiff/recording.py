@@ -1,38 +1,64 @@
-"""Running a loss function under an engine, and checking the graph that it recorded."""
+"""Running a loss function under an engine, and checking the graph that it recorded.
+
+[Note: engine="auto"]
+
+fn first runs under torch.func. If that refuses it, or might get it wrong, the run is undone and fn runs again
+under plain autograd, which its later calls then start with. The second run draws the same random numbers, and
+its collectives return their logged results, so one rank may fall back alone. All of this is decided before
+the first backward pass. Only the outermost transform decides: a nested one uses the engine around it.
+"""
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradsync._autodiff import findings
 from gradsync._autodiff.audit import audit, check_unwritten, strict_checkpoints
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.engines import advising, is_autocasting, record
+from gradsync._autodiff.collective_log import CollectiveLog
+from gradsync._autodiff.engines import Engine, is_autocasting, record
+from gradsync._autodiff.graph import nodes_since, user_function_name
+from gradsync._autodiff.history import EngineHistory
+from gradsync._autodiff.injection import finding_injections
+from gradsync._autodiff.module_calls import ModuleCalls
+from gradsync._autodiff.ownership import addresses, check_direct_use
 from gradsync._autodiff.reentry import refusing_reentry
-from gradsync._autodiff.scope import Scope, is_differentiated
+from gradsync._autodiff.refusals import Refusal, advising, reason_to_leave_func, refusing_torch_collectives
+from gradsync._autodiff.rollback import Rollback
+from gradsync._autodiff.scope import Scope, active_scopes, is_differentiated, is_nested
 from gradsync._autodiff.tags import Tags
-from gradsync._recent import keep_recent
-from gradsync._torch.autograd import next_node_number, write_counts
+from gradsync._autodiff.watch import Watch, function_reason
+from gradsync._torch.autograd import any_has_hooks, next_node_number, node_number, write_counts
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._tree.signature import Signature
 
-_T = TypeVar("_T")
 
+class Task(NamedTuple):
+    """One call of a loss function, to be recorded."""
 
-class EngineHistory:
-    """What earlier calls have shown about one function. It is cached with that function's plans."""
-
-    def __init__(self, engine: str) -> None:
-        self.engine = "func" if engine == "auto" else engine
-        """The engine that the next call starts with."""
-        self.reason = ""
-        """Why `engine="auto"` left torch.func, as `step.explain` shows it."""
-        self.passed: dict[Hashable, None] = {}
-        """The graphs that have passed the checks, known by their size and their losses."""
+    run: Callable[[list[Tensor]], Any]
+    """Calls fn on tracked stand-ins for `inputs`."""
+    losses_of: Callable[[Any], Mapping[str, Tensor]]
+    """Picks from the result of `run` the losses that will be differentiated."""
+    inputs: Sequence[Tensor]
+    params: Signature
+    stopped: frozenset[str]
+    """The tags that some loss stops."""
+    piece: int | None
+    fn: Callable[..., Any]
+    batch: Any
+    """The arguments other than the parameters and the state, which fn may change."""
+    state: Any
+    is_scaled: bool
+    """Whether a loss scale multiplies the seeds of the backward passes."""
+    must_audit: bool
+    """Whether to audit a graph that has passed before, since fn may close over other things now."""
 
 
 class Recording(NamedTuple):
@@ -50,61 +76,172 @@ class Recording(NamedTuple):
 
 
 @contextlib.contextmanager
-def recording(
-    run: Callable[[list[Tensor]], _T],
-    losses_of: Callable[[_T], Mapping[str, Tensor]],
-    inputs: Sequence[Tensor],
-    params: Signature,
-    history: EngineHistory,
-    stopped: frozenset[str],
-    piece: int | None,
-    must_audit: bool,
-) -> Iterator[Recording]:
-    """Call `run` on tracked stand-ins for `inputs`. The backward passes belong inside the `with` block.
-
-    `losses_of` picks from its result the losses that will be differentiated, and `stopped` has the tags that
-    some loss stops. With `must_audit`, a graph that has passed before is audited again.
-    """
-    keep = is_differentiated()
-    create_graph = keep and torch.is_grad_enabled()
-    is_first = history.engine == "autograd" and not history.passed
-    scope = Scope(piece)
-    scope.state(Tags).stopped = stopped
-    chain = scope.state(CollectiveChain)
-
-    def forward(tracked: list[Tensor]) -> tuple[list[Tensor], _T]:
-        chain.anchor = chain.token = tracked.pop()
-        scope.level = func_level()
-        with sdpa_kernel(SDPBackend.MATH) if create_graph else contextlib.nullcontext():
-            result = run(tracked)
-        chain.token = without_dead_wrappers(chain.token)
-        return tracked, result
-
-    with advising(), scope:
-        device = inputs[0].device
-        if is_autocasting(device.type):  # Its cache would keep every step's stand-ins, and their casts.
-            scope.exits.callback(torch.clear_autocast_cache)
-        writes = write_counts(inputs)
-        with strict_checkpoints() if is_first else contextlib.nullcontext():
-            engine: Any = history.engine
-            tracked, result = record(forward, [*inputs, torch.zeros((), device=device)], engine, keep)
-        nodes = next_node_number() - scope.first_node
-        check_unwritten(inputs, writes, params)
-        losses = losses_of(result)
-        graph, values = (nodes, *losses), list(losses.values())
-        is_new = not keep and graph not in history.passed
-        if not keep and (is_new or must_audit or scope.level):  # Under torch.func an audit is free.
-            audit(scope, values, tracked, params)
-        guard = refusing_reentry(graph, scope, values, tracked, params) if is_new else None
-        with guard or contextlib.nullcontext(()) as extra_targets:
-            yield Recording(result, scope, tracked, extra_targets, keep, create_graph)
-        if is_new:
-            keep_recent(history.passed, graph, None, 64)
+def recording(task: Task, history: EngineHistory) -> Iterator[Recording]:
+    """Record `task`. The backward passes belong inside the `with` block."""
+    is_watched = not is_nested() and history.should_watch()
+    if history.is_automatic and history.engine == "func" and not is_nested():
+        run = _run_with_fallback(task, history, is_watched)
+    else:
+        is_following = history.is_automatic and bool(active_scopes())  # `record` joins torch.func by itself.
+        run = _Run(task, history, "autograd" if is_following else history.engine, is_watched, CollectiveLog())
+    with advising(), run.exits, run.checked() as extra_targets:
+        yield Recording(run.result, run.scope, run.tracked, extra_targets, run.keeps_graph, run.create_graph)
 
 
 @contextlib.contextmanager
 def evaluating(piece: int | None) -> Iterator[Scope]:
     """Enclose a call of a function of which no gradient is taken."""
-    with advising(), Scope(piece) as scope, torch.no_grad():
+    with advising(is_evaluating=True), Scope(piece) as scope, torch.no_grad():
         scope.level = func_level()
         yield scope
+
+
+def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> "_Run":
+    """See [Note: engine="auto"]."""
+    log, rollback = CollectiveLog(), Rollback(task.inputs[0].device)
+    first_node, writes = next_node_number(), write_counts(task.inputs)
+    rollback.keep(task.batch, enters_objects=True)
+    if is_watched:  # Most refusals come at the first run, and only that one pays for a full search.
+        rollback.keep(task.fn, enters_objects=False)
+    modules: list[nn.Module] = []
+
+    def keep_module(module: nn.Module, attributes: list[dict[str, Any]]) -> None:
+        modules.append(module)
+        rollback.keep_attributes(attributes)
+        if is_watched:
+            rollback.keep(module, enters_objects=False)
+
+    try:
+        with refusing_torch_collectives():
+            return _Run(task, history, "func", is_watched, log, keep_module)
+    except RuntimeError as error:
+        if (reason := reason_to_leave_func(error)) is None:
+            raise
+    check_unwritten(task.inputs, writes, task.params)
+    rollback.restore()
+    left = Rollback(task.inputs[0].device)
+    left.keep(task.batch, enters_objects=True)
+    left.keep(task.fn, enters_objects=False)
+    has_iterator = bool(left.iterators)
+    left.keep(modules, enters_objects=False)
+    is_repeated = has_iterator or left.holds_results(lambda x: node_number(x) >= first_node)
+    run = _Run(task, history, "autograd", True, log)
+    history.engine, history.reason = "autograd", reason
+    if is_repeated:
+        run.warnings.append(findings.repeated_effects(reason, has_iterator))
+    return run
+
+
+class _Run:
+    """One run of fn under one engine. Its scope stays open until `exits` is closed."""
+
+    def __init__(
+        self,
+        task: Task,
+        history: EngineHistory,
+        engine: Engine,
+        is_watched: bool,
+        log: CollectiveLog,
+        keep_module: Callable[[nn.Module, list[dict[str, Any]]], None] | None = None,
+    ) -> None:
+        """Run fn. With `keep_module` the caller can fall back, so doubtful code is refused too."""
+        self._task, self._history, self._log = task, history, log
+        self._may_refuse = keep_module is not None
+        self.keeps_graph = is_differentiated()
+        self.create_graph = self.keeps_graph and torch.is_grad_enabled()
+        self.warnings: list[str] = []
+        self.scope = Scope(task.piece)
+        self.scope.state(Tags).stopped = task.stopped
+        calls = self.scope.state(ModuleCalls)
+        calls.before_first_call = keep_module
+        self._watch = Watch(self._may_refuse, calls.toggled) if is_watched else None
+        with advising(), contextlib.ExitStack() as exits:
+            exits.enter_context(self.scope)
+            self._record(engine)
+            self._inspect()
+            self.exits = exits.pop_all()
+
+    def _record(self, engine: Engine) -> None:
+        task, device = self._task, self._task.inputs[0].device
+        if is_autocasting(device.type):  # Its cache would keep every step's stand-ins, and their casts.
+            self.scope.exits.callback(torch.clear_autocast_cache)
+        writes, inputs = write_counts(task.inputs), [*task.inputs, torch.zeros((), device=device)]
+        with contextlib.ExitStack() as around:
+            # A derivative that fn takes must stay on this thread, as those of `pull` do.
+            around.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if self._may_refuse or self._watch is not None:
+                around.enter_context(self._log.running())
+            if self.create_graph:
+                around.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if self._watch is not None:
+                around.enter_context(strict_checkpoints())
+            self.tracked, self.result = record(self._forward, inputs, engine, self.keeps_graph)
+        self._size = next_node_number() - self.scope.first_node
+        check_unwritten(task.inputs, writes, task.params)
+
+    def _forward(self, tracked: list[Tensor]) -> tuple[list[Tensor], Any]:
+        chain, self.scope.level = self.scope.state(CollectiveChain), func_level()
+        chain.anchor = chain.token = tracked.pop()
+        if any_has_hooks(self._task.inputs) and not self.keeps_graph:
+            for original, stand_in in zip(self._task.inputs, tracked, strict=True):
+                self.scope.state(ModuleCalls).copy_hooks(original, stand_in)
+        before = [] if self.scope.level else addresses(tracked)
+        with self._watch.running() if self._watch else contextlib.nullcontext():
+            result = self._task.run(tracked)
+        chain.token = without_dead_wrappers(chain.token)
+        if before:
+            self._check_stand_ins(tracked, before)
+        return tracked, result
+
+    def _check_stand_ins(self, tracked: list[Tensor], before: list[int]) -> None:
+        """Plain autograd lets fn rebind or freeze the leaves that it is given."""
+        if (after := addresses(tracked)) != before:
+            moved = zip(self._task.params.names, before, after, strict=True)
+            self.warnings.append(findings.lost_write(next(name for name, a, b in moved if a != b)))
+        if not all(map(operator.attrgetter("requires_grad"), tracked)):
+            for x in tracked:
+                x.requires_grad_()
+
+    def _inspect(self) -> None:
+        """The checks that the forward pass allows. The expensive ones run only for a new graph."""
+        task, losses = self._task, self._task.losses_of(self.result)
+        self._graph: Hashable = self.scope.level, self._size, *losses
+        self._losses = list(losses.values())
+        self._is_new = not self.keeps_graph and self._graph not in self._history.passed
+        self._nodes: list[Node] = nodes_since(self.scope.first_node, self._losses) if self._is_new else []
+        if self._may_refuse and self._is_new:
+            beneath = nodes_since(self.scope.first_node, map(without_dead_wrappers, self._losses))
+            if name := next(filter(None, map(user_function_name, self._nodes + beneath)), None):
+                raise Refusal(function_reason(name))
+        # Under torch.func an audit is free, so it always runs.
+        if not self.keeps_graph and (self._is_new or task.must_audit or self.scope.level):
+            audit(self.scope, self._losses, self.tracked, task.params)
+        if (watch := self._watch) is not None:
+            check_direct_use(watch.parameters_used)
+            self.warnings += findings.parameter_writes(watch, task.inputs, task.params.names)
+            self.warnings += findings.hidden_parameters(watch, self.tracked, task.params.names, self._losses)
+            self.warnings += findings.threaded_tags(watch, self.scope)
+
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[Sequence[GradientEdge]]:
+        """Enclose the backward passes with the checks of a new graph, and give the warnings after them."""
+        task, history = self._task, self._history
+        if self._is_new:
+            with (
+                refusing_reentry(self.scope, self._nodes, self.tracked, task.params) as extra_targets,
+                finding_injections(self._nodes, task.is_scaled, self.warnings),
+            ):
+                yield extra_targets
+            history.note_passed(self._graph)
+        else:
+            yield ()
+        if self._watch is not None:
+            history.note_watched()
+            batch = Rollback(task.inputs[0].device)
+            batch.keep(task.batch, enters_objects=True)
+            replicated = task.inputs, task.state, self._log.results()
+            self.warnings += findings.drifting_writes(
+                self._watch, self.scope, replicated, batch.tensors, history.is_automatic
+            )
+        for message in self.warnings:
+            history.warn_once(message)

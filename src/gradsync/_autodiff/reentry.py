@@ -1,42 +1,30 @@
-"""Catching an `autograd.Function` whose backward goes around the graph, to the module or its parameters.
+"""Catching an `autograd.Function` that runs a backward pass of its own, as reversible layers do.
 
-Reversible layers run a backward pass of their own, whose gradients land in `.grad`, where no transform looks.
-And under torch.func a module has its own parameters back by the time of the backward pass.
+The gradients of that pass land in `.grad`, where no transform looks.
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
-from gradsync._autodiff.graph import is_foreign_function, nodes_since
+from gradsync._autodiff.graph import is_foreign_function
 from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.scope import Scope
 from gradsync._errors import UsageError
-from gradsync._recent import keep_recent
 from gradsync._tree.signature import Signature
-
-_passed: dict[Hashable, None] = {}
-
-
-def has_passed(graph: Hashable) -> bool:
-    """Whether `refusing_reentry` has found no fault in this graph, even for a transform since rebuilt."""
-    return graph in _passed
 
 
 @contextlib.contextmanager
 def refusing_reentry(
-    graph: Hashable, scope: Scope, losses: Sequence[Tensor], tracked: Sequence[Tensor], params: Signature
+    scope: Scope, nodes: Iterable[Node], tracked: Sequence[Tensor], params: Signature
 ) -> Iterator[list[GradientEdge]]:
-    """Raise if such a function goes around the graph. It yields the targets that make a pass run each one."""
-    functions = list(filter(is_foreign_function, nodes_since(scope.first_node, losses)))
-    edges = [edge for node in functions for edge in node.next_functions]
-    probes = [GradientEdge(parent, number) for parent, number in edges if parent is not None]
+    """Raise if one of `nodes` does so. It yields the extra targets that force a pass to run each Function."""
+    edges = [edge for node in filter(is_foreign_function, nodes) for edge in node.next_functions]
     named = [(repr(name), x) for name, x in scope.state(ModuleCalls).replaced()]
     with _refusing_grads([*named, *zip(params.names, tracked, strict=True)]):
-        yield probes
-    keep_recent(_passed, graph, None)
+        yield [GradientEdge(parent, number) for parent, number in edges if parent is not None]
 
 
 @contextlib.contextmanager
@@ -52,9 +40,9 @@ def _refusing_grads(named: Sequence[tuple[str, Tensor]]) -> Iterator[None]:
         for _, x, grad in watched:
             x.grad = grad
     if names:
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         raise UsageError(
-            f"`backward()` was called during the backward pass, and reached {names[0]}"
-            + f" and {len(names) - 1} more" * (len(names) > 1)
-            + ", where that gradient would be lost. Use `gs.checkpoint` for a layer that recomputes itself, "
+            f"`backward()` was called during the backward pass, and reached {names[0]}{others}, where that "
+            "gradient would be lost. Use `gs.checkpoint` for a layer that recomputes itself, "
             "and `torch.autograd.grad` inside a checkpoint; or keep an ordinary loop, with `gs.sync_grads`."
         )

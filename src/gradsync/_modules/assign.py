@@ -42,7 +42,9 @@ def assign_grads(
     """
     own = dict(_checked(module).named_parameters())
     pairs, buffers = _matched(own, grads, "grads"), _matched_state(module, state)
-    trainable, ownership = [pair for pair in pairs if pair[0].requires_grad], ownership_of(module)
+    ownership = ownership_of(module)
+    was_frozen = {id(own.get(name)) for name in ownership.always_frozen or ()}
+    trainable = [(x, grad) for x, grad in pairs if x.requires_grad and id(x) not in was_frozen]
     if pairs and not trainable and not ownership.takes_grads:
         ownership.warn_once(
             "frozen",

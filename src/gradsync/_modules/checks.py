@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.ownership import Ownership
+from gradsync._autodiff.refusals import Refusal
 from gradsync._autodiff.scope import Scope
 from gradsync._errors import UsageError, listing
 from gradsync._torch.autograd import any_has_hooks, has_accumulation_hooks, tensor_hooks
@@ -48,10 +49,7 @@ def check_leaves(params: Mapping[str, Any], scope: Scope | None) -> None:
             if leaf is not None and not isinstance(leaf, Tensor):
                 raise UsageError(f"{name!r} in params is a {type(leaf).__name__}. Pass a tensor there.")
     if scope is None and not func_level() and any(level_of(x) for x in params.values() if x is not None):
-        raise UsageError(
-            "`apply` was called on another thread than the transform's, where torch.func records nothing, so "
-            'that part of the gradient would be lost. Pass `engine="autograd"`.'
-        )
+        raise Refusal("torch.func records nothing on the worker thread that called `apply`")
 
 
 def with_hooks(

@@ -102,6 +102,7 @@ class _Caller:
         if self._binding is None or self._binding not in calls.bindings:
             self._binding = self._current_binding()
             calls.admit(self._binding, scopes[0])
+        params = _following_toggles(params, self._binding, scopes[0])
         key = id(self), id(params), torch.is_grad_enabled()
         if key not in calls.checked or calls.checked[key][1] != len(params):
             with bypassing_modes():
@@ -209,6 +210,17 @@ class ApplyWithState(_Caller):
         call = StatefulCall(binding, leaves, calls, state, working)
         output = self._run(call, fn, is_whole)
         return output, read((slot, call.table(slot)) for slot in binding.buffers)
+
+
+def _following_toggles(params: Tensors, binding: Binding, scope: Scope) -> Tensors:
+    """`params`, with no gradient for the parameters that fn itself has frozen for this call."""
+    own, ownership = binding.own_parameters, ownership_of(binding.module)
+    if toggled := scope.state(ModuleCalls).toggled:
+        ownership.is_toggled |= not toggled.isdisjoint(map(id, own.values()))
+    if not ownership.is_toggled or not isinstance(params, Mapping):
+        return params
+    frozen = [name for name, x in params.items() if name in own and not own[name].requires_grad]
+    return {**params, **{name: params[name].detach() for name in frozen}} if frozen else params
 
 
 def _check_complete(ownership: Ownership, params: Tensors) -> None:

@@ -140,6 +140,12 @@ class Call:
                 args[key] = value
         return args, kwargs
 
+    def batch(self, piece: Piece) -> list[Any]:
+        """The arguments that `fn` gets as they are: all but the parameters and the state."""
+        given = {**dict(enumerate(self._args)), **self._kwargs, **piece.arguments}
+        ours = {*self.positions, 1} if self.options.has_state else set(self.positions)
+        return [value for key, value in given.items() if key not in ours]
+
     def with_copies(self, piece: Piece) -> tuple["Call", Piece]:
         """This call and piece, for an extra run of `fn` that must not change the caller's arguments."""
         spare = copy.copy(self)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.recording import Recording, evaluating, recording
+from gradsync._autodiff.recording import Recording, Task, evaluating, recording
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tags import Tags
 from gradsync._collectives.foreign import ForeignCollectives
@@ -63,11 +63,21 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             and not (call.loss_options.is_metric(name) or losses.counts_nothing(losses.kinds[name]))
         }
 
-    history, stopped = call.planner.engines, call.loss_options.stopped
+    task = Task(
+        run,
+        trained,
+        call.inputs,
+        call.params,
+        stopped=call.loss_options.stopped,
+        piece=piece.number,
+        fn=call.fn,
+        batch=call.batch(piece),
+        state=state,
+        is_scaled=isinstance(call.scale, Tensor) or call.scale != 1,
+        must_audit=call.is_first,
+    )
     foreign = ForeignCollectives(call.options.group)
-    with recording(
-        run, trained, call.inputs, call.params, history, stopped, piece.number, call.is_first
-    ) as recorded:
+    with recording(task, call.planner.engines) as recorded:
         losses, new_state, aux = recorded.result
         keep, scope = recorded.is_differentiated, recorded.scope
         has_collectives = scope.state(CollectiveChain).has_collectives

@@ -78,6 +78,11 @@ def is_running_function() -> bool:
     return is_function(_C._current_autograd_node())
 
 
+def is_in_function_forward() -> bool:
+    """Whether the caller is in an `autograd.Function`'s forward, which turns off both kinds of gradient."""
+    return not (torch.is_grad_enabled() or _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_reentrant_checkpoint(node: Node) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 

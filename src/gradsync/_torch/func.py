@@ -1,6 +1,6 @@
 """The levels and tensor wrappers of `torch.func`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -60,12 +60,6 @@ def at_level(tensor: Tensor, level: int) -> Tensor:
     return tensor
 
 
-def as_primals(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Inside `torch.func.vjp`: make `tensors` inputs of it, without its several Python passes over them."""
-    level, wrap = func_level(), _C._functorch._wrap_for_grad
-    allowed = _C._functorch.get_inplace_requires_grad_allowed()
-    _C._functorch.set_inplace_requires_grad_allowed(True)
-    try:
-        return [wrap(tensor, level).requires_grad_() for tensor in tensors]
-    finally:
-        _C._functorch.set_inplace_requires_grad_allowed(allowed)
+def is_function_call(func: Any) -> bool:
+    """Whether a `TorchFunctionMode` is seeing `Function.apply` under torch.func. Argument 0 is the class."""
+    return getattr(func, "__name__", None) == "custom_function_call"

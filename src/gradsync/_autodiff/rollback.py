@@ -1,0 +1,144 @@
+"""Undoing what a failed run of fn did, so that the next run does not do it twice.
+
+torch.func refuses writes to the tensors that fn did not make. That leaves random generators and Python
+objects: `batch.pop("labels")`, a counter on a module, a list of side losses.
+"""
+
+import collections
+import contextlib
+import functools
+import operator
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsync._torch.func import is_wrapper
+
+_MOST_ITEMS = 10_000  # A longer container is taken for a data set, and is not copied.
+_PLAIN = (Tensor, str, bytes, int, float, type(None), type, types.ModuleType)
+
+
+class Rollback:
+    """The random generators as they are now, and whichever objects are given to `keep`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._undo: list[Callable[[], Any]] = [
+            functools.partial(torch.set_rng_state, torch.get_rng_state()),
+            functools.partial(random.setstate, random.getstate()),
+        ]
+        if device.type not in ("cpu", "meta"):
+            module = torch.get_device_module(device)
+            self._undo.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            self._undo.append(functools.partial(numpy.set_state, numpy.get_state(legacy=False)))
+        self._seen: dict[int, Any] = {}
+        self.tensors: list[Tensor] = []
+        """The tensors that were found in those objects."""
+        self.iterators: list[Iterator[Any]] = []
+        """The iterators that were found, which cannot be rewound."""
+
+    def keep(self, root: Any, enters_objects: bool) -> None:
+        """Remember the containers that can be reached from `root`.
+
+        It follows closures, the globals that a function names, and modules. With `enters_objects` it follows
+        the attributes of other objects too, as a batch may be one.
+        """
+        todo = [root]
+        while todo:
+            item = todo.pop()
+            if isinstance(item, _PLAIN):
+                if isinstance(item, Tensor):
+                    self.tensors.append(item)
+            elif id(item) not in self._seen:
+                self._seen[id(item)] = item
+                todo += self._enter(item, enters_objects)
+
+    def keep_attributes(self, tables: list[dict[str, Any]]) -> None:
+        """Remember these dicts, but nothing that they hold. It is cheap enough for every step."""
+        self._undo.append(functools.partial(_refill_each, tables, list(map(dict.copy, tables))))
+
+    def restore(self) -> None:
+        for undo in reversed(self._undo):
+            undo()
+
+    def holds_results(self, is_result: Callable[[Tensor], bool]) -> bool:
+        """Whether a tensor that was found is a wrapper of torch.func for which `is_result` holds."""
+        return any(is_wrapper(x) and is_result(x) for x in self.tensors)
+
+    def _enter(self, item: Any, enters_objects: bool) -> Iterable[Any]:
+        """Remember `item` itself, and return what it holds."""
+        if isinstance(item, dict | list | set | collections.deque | tuple):
+            if len(item) > _MOST_ITEMS:
+                return ()
+            saved = dict(item) if isinstance(item, dict) else list(item)
+            if not isinstance(item, tuple):
+                self._undo.append(functools.partial(_refill, item, saved))
+            return saved.values() if isinstance(saved, dict) else saved
+        if isinstance(item, types.FunctionType):
+            return self._variables(item)
+        if isinstance(item, types.MethodType):
+            return item.__func__, getattr(item.__self__, "__dict__", None)
+        if isinstance(item, functools.partial):
+            return item.func, item.args, item.keywords
+        if isinstance(item, torch.Generator):
+            self._undo.append(functools.partial(item.set_state, item.get_state()))
+        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+            self._undo.append(functools.partial(item.setstate, item.getstate()))
+        elif type(item).__module__.startswith("numpy.random") and hasattr(item, "bit_generator"):
+            self._undo.append(
+                functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
+            )
+        elif isinstance(item, Iterator):
+            self.iterators.append(item)
+        elif isinstance(item, nn.Module) or (enters_objects and not _is_library(type(item))):
+            return (getattr(item, "__dict__", None),)
+        return ()
+
+    def _variables(self, fn: types.FunctionType) -> list[Any]:
+        if _is_library(fn) and not hasattr(fn, "__wrapped__"):
+            return []
+        found = []
+        for cell in fn.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                found.append(cell.cell_contents)
+                self._undo.append(functools.partial(setattr, cell, "cell_contents", found[-1]))
+        named = {name: fn.__globals__[name] for name in fn.__code__.co_names if name in fn.__globals__}
+        self._undo.append(functools.partial(fn.__globals__.update, named))
+        # A global function may be any library's, so only those beside `fn` are followed.
+        others = (x for x in named.values() if getattr(x, "__globals__", fn.__globals__) is fn.__globals__)
+        return [*found, *others]
+
+
+def _is_library(thing: Any) -> bool:
+    package = (thing.__module__ or "").partition(".")[0]
+    return package in ("gradsync", "torch") or (package in sys.stdlib_module_names and not _is_record(thing))
+
+
+def _is_record(thing: Any) -> bool:
+    return thing is types.SimpleNamespace or thing is collections.UserDict or thing.__module__ == "__main__"
+
+
+def _refill_each(containers: list[Any], saved: list[Any]) -> None:
+    for container, contents in zip(containers, saved, strict=True):
+        _refill(container, contents)
+
+
+def _refill(container: Any, saved: Any) -> None:
+    def contents(x: Any) -> list[Any]:
+        return [*x, *x.values()] if isinstance(x, dict) else list(x)
+
+    if len(container) == len(saved) and all(map(operator.is_, contents(container), contents(saved))):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in saved.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(saved)
+    else:
+        container.extend(saved)
