@@ -22,7 +22,10 @@ STAGES = {
     "Forward pass": [(models, "next_token_loss"), (models, "squared_error")],
     "Backward pass": [(torch.autograd, "grad"), (torch.autograd, "backward")],
     "Copying or scaling into the buffer": [(packet, "_load")],
-    "All-reduce, with the wait for the peer": [(channel.Channel, "all_reduce")],
+    "All-reduce, with the wait for the peer": [
+        (channel.Channel, "start_all_reduce"),
+        (channel.Pending, "wait"),
+    ],
     "torch's optimizer": [(torch.optim.AdamW, "step")],
     "The rest of `opt.step`": [(optimizer.Optimizer, "step")],
 }

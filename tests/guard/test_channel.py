@@ -35,7 +35,7 @@ def exchange(channel, length=6, fails_after=None):
         try:
             raise MemoryError("no room")
         except MemoryError as error:
-            channel.abandon(checksum, manifest, fails_after)
+            channel.abandon()
             return error
     shard, _, summed = [each.wait() for each in pending]
     channel.finish(checksum, manifest, summed)

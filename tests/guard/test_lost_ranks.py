@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from gradsync._guard import rendezvous as meeting
+from gradsync._guard import rendezvous
+from gradsync._guard.channels import channel_of
 from tests.guard.common import assert_all_raise, caught, loss, make_batch, make_params, two_losses
 
 
@@ -80,7 +81,7 @@ def test_rank_0_is_named_though_the_store_ends_with_it(jobs, during, end):
 @pytest.mark.parametrize(("during", "end"), [("all-reduce", kill), ("handshake", crash)])
 def test_a_rank_on_another_host_is_named_too(jobs, during, end):
     def job(rank):
-        meeting.this_process = lambda: (f"host {rank}", os.getpid())
+        rendezvous.this_process = lambda: (f"host {rank}", os.getpid())
         step = warmed_up()[during]
         if rank == 1:
             end()
@@ -170,3 +171,37 @@ def test_an_interrupt_ends_a_rank_that_is_waiting(jobs):
         step()
 
     assert jobs(2, job, stuck=[1])[0].code == -signal.SIGINT
+
+
+@pytest.mark.parametrize("during", ["all-reduce", "handshake"])
+def test_the_host_of_the_store_freezes(jobs, during):
+    def job(rank):
+        step = warmed_up(timeout=4)[during]
+        if rank == 0:
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(1)
+        step()
+
+    errors = errors_of(jobs(2, job, stuck=[0]), [0])
+    assert_all_raise(errors, gs.RankLostError, "Rank 0 ", "did not answer within 4 seconds", "frozen")
+
+
+@pytest.mark.parametrize(("end", "code"), [(crash, 1), (lambda: sys.exit(3), 3), (None, 0)])
+def test_a_rank_that_exits_alone_does_not_wait_to_destroy_an_nccl_group(jobs, tmp_path, end, code):
+    """The stand-in for NCCL's destruction returns once both ranks have called it."""
+
+    def destroy():
+        (tmp_path / str(dist.get_rank())).touch()
+        while len(list(tmp_path.iterdir())) < 2:
+            time.sleep(0.05)
+
+    def job(rank):
+        warmed_up()
+        channel_of(None)._transport.destroying_waits = True
+        dist.destroy_process_group, really = lambda: (destroy(), really()), dist.destroy_process_group
+        if end is not None:
+            end() if rank == 1 else hang()
+
+    assert jobs(2, job, stuck=[0] if end else [])[1].code == code
+    assert len(list(tmp_path.iterdir())) == (0 if end else 2)

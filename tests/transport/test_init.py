@@ -1,5 +1,6 @@
 """`gs.init` under each launcher, and with a group that something else made."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -14,7 +15,8 @@ import torch.distributed as dist
 
 import gradsync as gs
 from gradsync._transport.launchers import find_place, find_store, first_host
-from tests.guard.common import caught, loss, make_batch, make_params
+from gradsync._transport.world import choose_backend
+from tests.guard.common import assert_all_raise, caught, loss, make_batch, make_params
 from tests.jobs import results_of, torchrun_variables
 from tests.reference import assert_exact, plain_grad, refused
 
@@ -250,3 +252,83 @@ def test_local_rank_3_chooses_its_gpu(gpus, env, options, index):
         else:
             assert gs.init(**options).device == torch.device("cuda", index)
             set_device.assert_called_once_with(torch.device("cuda", index))
+
+
+def test_an_xpu_gets_its_index_and_its_back_end():
+    set_device = mock.Mock()
+    xpu = mock.patch.multiple(torch.xpu, device_count=lambda: 4, set_device=set_device)
+    with xpu, variables(RANK=0, WORLD_SIZE=1, LOCAL_RANK=3):
+        assert gs.init(device="xpu").device == torch.device("xpu", 3)
+    set_device.assert_called_once_with(torch.device("xpu", 3))
+    with mock.patch.object(dist, "is_xccl_available", return_value=True):
+        assert choose_backend(None, torch.device("xpu", 3)) == "cpu:gloo,xpu:xccl"
+
+
+@contextlib.contextmanager
+def one_visible_gpu(uuid, has_nccl=True):
+    """The group that `gs.init` asks for is recorded, and made with gloo instead."""
+    properties, really, asked = mock.Mock(uuid=uuid), dist.init_process_group, []
+
+    def make(backend, device_id, **options):
+        asked.append((backend, device_id, os.environ.get("TORCH_GLOO_LAZY_INIT")))
+        with mock.patch.object(torch.cuda, "is_available", return_value=False):
+            really("gloo", **options)
+
+    gpu = {
+        "device_count": lambda: 1,
+        "set_device": mock.Mock(),
+        "get_device_properties": lambda _: properties,
+    }
+    with (
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, **gpu),
+        mock.patch.multiple(dist, init_process_group=make, is_nccl_available=lambda: has_nccl),
+    ):
+        yield asked
+
+
+def srun_with_gpus(rank, size, port):
+    return torchrun_under_srun(rank, size, port) | {"LOCAL_WORLD_SIZE": size, "SLURM_STEP_GPUS": 0}
+
+
+@pytest.mark.parametrize("launcher", [open_mpi, srun_with_gpus])
+def test_two_ranks_on_one_gpu_are_named_to_all(jobs, launcher):
+    def job(rank):
+        with one_visible_gpu("shared" if rank else "own"):
+            return caught(gs.init)
+
+    errors = results_of(jobs(3, job, variables=launcher))
+    assert_all_raise(errors, gs.UsageError, "Ranks 1-2 have the same GPU", 'backend="gloo"')
+
+
+def test_ranks_that_each_see_their_own_gpu_start_and_gloo_connects_on_demand(jobs):
+    def job(rank):
+        with one_visible_gpu(f"gpu {rank}") as asked:
+            gs.init()
+        return asked, gs.all_gather(torch.tensor([rank])).tolist()
+
+    asked = [("cpu:gloo,cuda:nccl", torch.device("cuda", 0), "1")]
+    assert results_of(jobs(3, job, variables=open_mpi)) == [(asked, [0, 1, 2])] * 3
+
+
+def test_a_build_with_no_nccl():
+    gpu = one_visible_gpu("", has_nccl=False)
+    with gpu, variables(RANK=0, WORLD_SIZE=2), refused("no NCCL", 'backend="gloo", device="cuda"'):
+        gs.init()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_build_with_no_libuv(rank):
+    error = dist.DistStoreError("use_libuv was requested but PyTorch was built without libuv support")
+    with (
+        mock.patch("gradsync._transport.store.TCPStore", side_effect=error),
+        variables(**torchrun_variables(rank, 2, 0)),
+        refused("no libuv", "USE_LIBUV=0"),
+    ):
+        gs.init()
+
+
+def test_a_job_starts_with_libuv_turned_off(jobs):
+    def without_libuv(*place):
+        return torchrun_variables(*place) | {"USE_LIBUV": 0}
+
+    assert_two_ranks_took_one_step(results_of(jobs(2, lambda rank: one_step(), variables=without_libuv)))

@@ -1,30 +1,34 @@
-"""A process group behind the guards that keep its ranks in step."""
+"""A process group behind the guards that keep its ranks in step. `handshake.py` defines the terms."""
 
 import collections
 import contextlib
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsync._errors import GradSyncError, RankLostError
+from gradsync._errors import GradSyncError, RankLostError, UsageError
 from gradsync._guard.checksum import ReplicatedValues, StepChecksum
-from gradsync._guard.handshake import PATIENCE, Handshake, Notes
-from gradsync._guard.lost_ranks import find_lost_ranks, is_called, needing_the_store
-from gradsync._guard.manifest import Manifest, digest, explain
+from gradsync._guard.disagreement import compare_reports
+from gradsync._guard.handshake import Handshake, Notes
+from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, give_up, roll_call_has_begun
+from gradsync._guard.manifest import Manifest, digest
 from gradsync._guard.prediction import History
 from gradsync._guard.rank_store import RankStore
 from gradsync._guard.rendezvous import meet
 from gradsync._torch.distributed import group_timeout
+from gradsync._transport.timed_store import TimedStore
 from gradsync._transport.transport import Transfer, Transport
 
 _CPU = torch.device("cpu")
+_NOTHING_REPLICATED = ReplicatedValues()
 _SECONDS_TO_REPORT = 10
-_SECONDS_TO_ABANDON = 3
+_SECONDS_TO_LEAVE = 3
 
 
 class Pending:
@@ -36,7 +40,7 @@ class Pending:
 
     def is_done(self) -> bool:
         """Whether `wait` would return at once. This never blocks."""
-        return isinstance(self._state, Tensor) or self._state.is_done()
+        return not isinstance(self._state, Transfer) or self._state.is_done()
 
     def wait(self) -> Tensor:
         """The result, or a `RankLostError`. From here on this object holds no other tensor."""
@@ -49,21 +53,30 @@ class Pending:
 class Channel:
     """Runs one group's collectives. Without a group, it is a world of one.
 
-    The ranks meet at the first exchange, unless they have a `board`. `job` is the whole job's channel.
+    An exchange is `begin`, the collectives of its manifest, and `finish` or `abandon`. Exchanges do not nest.
+    The ranks meet at the first one, unless they have a `store` already. `job` is the whole job's channel.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup | None, board: RankStore | None = None, job: "Channel | None" = None
+        self, group: dist.ProcessGroup | None, store: RankStore | None = None, job: "Channel | None" = None
     ) -> None:
         self._transport = Transport(group)
         self.rank, self.size = self._transport.rank, self._transport.size
         self._has_peers = self._transport.has_peers
-        self._agreement = None if board is None else Handshake(board)
+        self._handshake = None if store is None else Handshake(store)
         self._job = job
         self._history = History()
         self._unchecked: collections.deque[tuple[StepChecksum, Manifest]] = collections.deque()
         self._fatal: tuple[type[GradSyncError], str] | None = None
-        self._calls = 0
+        self._one_thread = threading.RLock()
+        self._asked_about = 0
+        self._open: Manifest | None = None
+        self._unstarted = 0
+        """How many collectives the open exchange has yet to start."""
+        self._is_in_doubt = False
+        """Set while this rank tells its peers something. An interrupt there leaves unknown what they know."""
+        self.calls = 0
+        """The number of the latest exchange, which is the same on every rank."""
         self.failures = 0
         """How many calls raised on this rank since its last exchange."""
 
@@ -76,41 +89,72 @@ class Channel:
         """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
         return self._transport.wire_device(device)
 
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Refuse other threads' exchanges, for a call that does more than one exchange's work."""
+        self._reserve()
+        try:
+            yield
+        finally:
+            self._one_thread.release()
+
     def expects(self, manifest: Manifest) -> bool:
         """Whether this is the exchange that the group is predicted to make next."""
-        predicted = self._history.predict()
+        predicted = self._history.predicted
         return predicted is not None and predicted.digest == manifest.digest
 
     def ask(self, notes: Notes) -> list[Notes]:
-        """Every rank's notes for the next exchange, for a rank that cannot describe it alone."""
+        """The distinct notes of all ranks for the next exchange, for a rank that cannot describe it alone."""
         if not self._has_peers:
             return [notes]
-        predicted = self._history.predict()
-        usual = predicted.notes if predicted else {}
-        with self._guarded() as agreement:
-            return agreement.ask(self._calls + 1, notes, usual, self._check_late_stamps)
+        with self.reserved():
+            self._recover()
+            predicted = self._history.predicted
+            self._is_in_doubt, self._asked_about = True, self.calls + 1
+            with self._guarded() as handshake:
+                found = handshake.ask(
+                    self._asked_about, notes, predicted.notes if predicted else {}, self._check_late
+                )
+            self._is_in_doubt = False
+        return found
 
     def begin(
-        self, manifest: Manifest, claims: ReplicatedValues, fingerprints: dict[str, str] | None
+        self, manifest: Manifest, replicated: ReplicatedValues, fingerprints: dict[str, str] | None
     ) -> StepChecksum:
-        """Make sure that the next exchange is safe to run, and return its stamp.
+        """Make sure that the next exchange is safe to run, and return its checksum.
 
         A new exchange waits for all ranks and compares their replicas in full. One with `fingerprints` always
         waits, and compares those.
         """
-        visit = self._history.visits(manifest)
-        stamp = StepChecksum(self._calls + 1, self.failures, claims, visit, manifest.device)
-        if self._has_peers:
-            self._check_late_stamps()
-            self._calls, self.failures = self._calls + 1, 0
-            is_expected = self.expects(manifest)
-            has_asked = self._agreement is not None and self._agreement.has_asked(self._calls)
+        if not self._has_peers:
+            return StepChecksum(
+                0, 0, replicated if self.size > 1 else _NOTHING_REPLICATED, 0, manifest.device
+            )
+        self._reserve()
+        try:
+            self._recover()
+            self._check_late()
+            visit, is_expected = self._history.visits(manifest), self.expects(manifest)
+            checksum = StepChecksum(self.calls + 1, self.failures, replicated, visit, manifest.device)
+            hashes: dict[str, Any] | None = None
             if fingerprints is not None:
-                self._agree(manifest, stamp, {"replicas": fingerprints})
-            elif not is_expected or has_asked:
-                self._agree(manifest, stamp, {} if visit or is_expected else claims.fingerprints())
+                hashes = {"replicas": fingerprints}
+            elif not visit and (replicated.replicas or replicated.masks):
+                self.check_pending()  # Hashing waits for the device, which a disagreement may block.
+                hashes = replicated.fingerprints()
+
+            # After a failure the peers may be anywhere, even in a collective that follows an exchange.
+            must_wait = hashes or not is_expected or self.failures or self._asked_about == checksum.call
+            self._is_in_doubt = True
+            self.calls, self.failures = checksum.call, 0
+            if must_wait:
+                self._shake_hands(manifest, checksum, hashes or {})
             self._history.record(manifest)
-        return stamp
+            self._open, self._unstarted, self._is_in_doubt = manifest, len(manifest.collectives), False
+        except BaseException:
+            self._one_thread.release()
+            raise
+        return checksum
 
     def start_all_reduce(self, flat: Tensor) -> Pending:
         """Start to sum `flat` over the ranks, in place."""
@@ -124,78 +168,131 @@ class Channel:
         """Start to gather `flat`, of `n` elements of any dtype. The result has the shape `[size, n]`."""
         return self._start(self._transport.all_gather, flat)
 
-    def all_reduce(self, buffers: Sequence[Tensor]) -> None:
-        """Sum each of `buffers` over the ranks, in place."""
-        for buffer in buffers:
-            self.start_all_reduce(buffer).wait()
-
     def broadcast(self, buffer: Tensor, src: int) -> None:
         """Overwrite `buffer` with that of the group's rank `src`."""
         self._start(lambda flat: self._transport.broadcast(flat, src), buffer).wait()
 
-    def abandon(self, checksum: StepChecksum, manifest: Manifest, started: int) -> None:
-        """Give up an exchange after `started` of its collectives, while handling the error that ended it.
-
-        Zeros take the place of the others, so the peers finish, find the checksum spoiled, and raise.
-        """
-        if not self._has_peers or self.is_broken:
-            return
-        self._transport.never_free()
-        if started == len(manifest.collectives):  # The peers will finish this step, and notice at the next.
-            self.failures += 1
-            return
-        with contextlib.suppress(RankLostError), self._guarded() as agreement:
-            agreement.announce(checksum.call)
-            self._start_zeros(manifest, started)
-            agreement.board.confer(checksum.call, {"raised": repr(sys.exc_info()[1])}, _SECONDS_TO_ABANDON)
-
-    def finish(self, stamp: StepChecksum, manifest: Manifest, summed: Tensor) -> None:
-        """Check the summed stamp: now on a CPU, and on a GPU in a later call, once it has arrived."""
-        stamp.receive(summed, self.size)
+    def finish(self, checksum: StepChecksum, manifest: Manifest, summed: Tensor) -> None:
+        """Check the summed checksum: now on a CPU, and on a GPU in a later call, once it has arrived."""
         if not self._has_peers:
             return
-        if not stamp.is_ready():
-            self._unchecked.append((stamp, manifest))
-        elif not stamp.holds():
-            self._check_late_stamps(wait=True)  # An earlier call is the likelier cause.
-            raise self._disagreement(stamp.call, manifest.account | stamp.report(), {})
+        checksum.receive(summed, self.size)
+        if not checksum.is_ready():
+            self._unchecked.append((checksum, manifest))
+        elif not checksum.holds():
+            self._close_exchange()
+            self.check_pending()  # An earlier call is the likelier cause.
+            raise self._disagreement(checksum.call, manifest.report | checksum.report())
+        self._close_exchange()
+
+    def abandon(self) -> GradSyncError | None:
+        """Give up the open exchange, if there is one, while handling the error that ended it.
+
+        Zeros take the place of its other collectives, so the peers find the checksum spoiled. Returns the
+        error that they then raise.
+        """
+        if self._open is None:
+            return None
+        self._transport.never_free()
+        error, cause = None, sys.exc_info()[1]
+        if not self._unstarted:  # The peers will finish this step, and notice at the next.
+            self.failures += 1
+        elif not self._is_in_doubt:
+            with contextlib.suppress(GradSyncError), self._guarded() as handshake:
+                handshake.announce(self.calls)
+                self._start_zeros(self._open, len(self._open.collectives) - self._unstarted)
+                report = {"raised": repr(cause) if cause else "an error"}
+                error = self._disagreement(self.calls, report, _SECONDS_TO_LEAVE)
+        self._close_exchange()
+        return error
+
+    def check_pending(self) -> None:
+        """Wait for the device until the checksums of all finished exchanges have been checked."""
+        self._check_late(wait=True)
 
     def close(self) -> None:
-        """Check the stamps that have arrived, and tell the peers that this rank is leaving."""
-        if self._agreement is not None and not self.is_broken:
-            self._check_late_stamps()
-            with contextlib.suppress(dist.DistError):
-                self._agreement.board.post("left", True)
+        """Check the checksums that have arrived, and tell the peers that this rank is leaving."""
+        if self._handshake is not None and not self.is_broken:
+            self._check_late()
+            with contextlib.suppress(RankLostError):
+                self._handshake.store.leave()
 
-    def _agree(self, manifest: Manifest, stamp: StepChecksum, hashes: dict[str, Any]) -> None:
-        offer = manifest.digest + (digest(hashes) if hashes else "")
-        with self._guarded() as agreement:
-            offers = agreement.shake_hands(self._calls, offer, manifest.notes, self._check_late_stamps)
-        predicted = self._history.predict()
-        if all((theirs or (predicted and predicted.digest)) == offer for theirs in offers.values()):
+    def may_destroy(self, has_crashed: bool) -> bool:
+        """Whether destroying the group at exit is sure to return. Under NCCL all ranks must be exiting."""
+        if not self._transport.destroying_waits:
+            return True
+        with contextlib.suppress(RankLostError), self._guarded() as handshake:
+            return not has_crashed and handshake.store.all_get_here("exit", _SECONDS_TO_LEAVE)
+        return False
+
+    def _reserve(self) -> None:
+        if not self._one_thread.acquire(blocking=False):
+            raise UsageError(
+                f"The thread {threading.current_thread().name!r} made a synced call while another thread was "
+                "in one on the same group, so the ranks could not keep one order. Make all such calls from "
+                "one thread, or give this one a group of its own, from `dist.new_group()`."
+            )
+
+    def _close_exchange(self) -> None:
+        if self._open is not None:
+            self._open, self._unstarted = None, 0
+            self._one_thread.release()
+
+    def _recover(self) -> None:
+        """Deal with an earlier exchange that an interrupt left open."""
+        if error := self.abandon():
+            raise error
+        if self._fatal is not None or self._is_in_doubt:
+            with self._guarded() as handshake:
+                raise give_up(
+                    handshake.store,
+                    f"Rank {handshake.store.rank} was interrupted in the middle of a synced call and then "
+                    "made another, so the ranks are out of step for good. Let an interrupt end the job, or "
+                    "have its handler set a flag that the ranks combine between steps with `gs.all_sum`.",
+                )
+
+    def _shake_hands(self, manifest: Manifest, checksum: StepChecksum, hashes: dict[str, Any]) -> None:
+        predicted = self._history.predicted
+        offer = manifest.digest.hex() + (digest(hashes).hex() if hashes else "")
+        with self._guarded() as handshake:
+            outcome = handshake.offer(
+                checksum.call,
+                offer,
+                manifest.notes,
+                predicted.digest.hex() if predicted else None,
+                self._check_late,
+            )
+        if outcome.is_agreed:
             return
-        followers, known = [rank for rank, theirs in offers.items() if theirs is None], {}
-        if followers and predicted is not None:
-            # They are already in the predicted all-reduce. Zeros release them, and spoil their stamp.
-            for pending in self._start_zeros(predicted):
+        followed = predicted if outcome.has_followers else None
+        if followed is not None:
+            for pending in self._start_zeros(followed):
                 pending.wait()
-            self._history.record(predicted)
-            known = dict.fromkeys(followers, predicted.account)
-        raise self._disagreement(stamp.call, manifest.account | stamp.report() | hashes, known)
+            self._history.record(followed)
+        self._is_in_doubt = False
+        self.check_pending()
+        report = manifest.report | checksum.report() | hashes
+        raise self._disagreement(checksum.call, report, if_silent=followed.report if followed else None)
 
-    def _check_late_stamps(self, wait: bool = False) -> None:
+    def _check_late(self, wait: bool = False) -> None:
+        """Check the checksums that have reached the host since their calls returned, or `wait` for all."""
         while self._unchecked and (wait or self._unchecked[0][0].is_ready()):
-            stamp, manifest = self._unchecked.popleft()
-            if not stamp.holds():
+            checksum, manifest = self._unchecked.popleft()
+            if not checksum.holds():
                 self._unchecked.clear()
-                error = self._disagreement(stamp.call, manifest.account | stamp.report(), {})
+                error = self._disagreement(checksum.call, manifest.report | checksum.report())
                 self._fatal = type(error), str(error)  # Each rank may have got to another call by now.
                 raise error
 
-    def _disagreement(self, call: int, report: dict[str, Any], known: dict[int, Any]) -> GradSyncError:
-        with self._guarded() as agreement:
-            reports = known | agreement.board.confer(call, report, _SECONDS_TO_REPORT)
-        return explain(dict(sorted(reports.items())))
+    def _disagreement(
+        self,
+        call: int,
+        report: Mapping[str, Any],
+        seconds: float = _SECONDS_TO_REPORT,
+        if_silent: Mapping[str, Any] | None = None,
+    ) -> GradSyncError:
+        with self._guarded() as handshake:
+            return compare_reports(handshake.store, call, report, seconds, if_silent)
 
     def _start_zeros(self, manifest: Manifest, started: int = 0) -> list[Pending]:
         return [
@@ -207,41 +304,51 @@ class Channel:
 
     def _start(self, start: Callable[[Tensor], Transfer], flat: Tensor) -> Pending:
         if self._has_peers and (self._fatal is not None or self._transport.hides_waiting(flat)):
-            with self._guarded() as agreement:
-                agreement.announce(self._calls)
-        return Pending(start(flat), self._wait)
+            with self._guarded() as handshake:
+                handshake.announce(self.calls)
+        was_in_doubt, self._is_in_doubt = self._is_in_doubt, True
+        try:
+            transfer = start(flat)
+        except RuntimeError:  # The back end refused, or memory ran out, so nothing was sent.
+            self._is_in_doubt = was_in_doubt
+            raise
+        if self._unstarted:
+            self._unstarted -= 1
+        self._is_in_doubt = was_in_doubt
+        return Pending(transfer, self._wait)
 
     def _wait(self, transfer: Transfer) -> None:
-        start = time.monotonic()
         try:
-            with contextlib.suppress(RuntimeError):  # The slow path meets the same failure, and explains it.
-                if transfer.ends_promptly():
-                    return
-            with self._guarded() as agreement:
-                agreement.announce(self._calls)
-                failure = None
-                while not is_called(agreement.board):
-                    try:
-                        if transfer.ends_within(PATIENCE):
-                            return
-                    except RuntimeError as error:
-                        failure = error
-                        break
-                    self._check_late_stamps()
-                raise find_lost_ranks(agreement.board, self._calls, time.monotonic() - start) from failure
+            if not transfer.succeeds_promptly():
+                with self._guarded() as handshake:
+                    self._wait_for_slow_peers(transfer, handshake)
         except BaseException:
             self._transport.never_free()
             raise
 
+    def _wait_for_slow_peers(self, transfer: Transfer, handshake: Handshake) -> None:
+        handshake.announce(self.calls)
+        failure = None
+        while failure is None and not roll_call_has_begun(handshake.store):
+            try:
+                if transfer.ends_within(PATIENCE):
+                    return
+            except RuntimeError as error:
+                failure = error
+            else:
+                self._check_late()
+        raise find_lost_ranks(
+            handshake.store, self.calls, time.monotonic() - transfer.started_at
+        ) from failure
+
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[Handshake]:
-        """The agreement, for as long as every rank is there. A group that lost one stays unusable."""
+        """The handshake, for as long as every rank is there. A group that lost one stays unusable."""
         if self._fatal is not None:
             raise self._fatal[0](self._fatal[1])
         try:
-            with needing_the_store():
-                self._agreement = self._agreement or Handshake(self._meet())
-                yield self._agreement
+            self._handshake = self._handshake or Handshake(self._meet())
+            yield self._handshake
         except RankLostError as error:
             self._fatal = RankLostError, str(error)
             raise
@@ -249,6 +356,7 @@ class Channel:
     def _meet(self) -> RankStore:
         group = self._transport.group()
         assert group is not None
-        members, seconds = dist.get_process_group_ranks(group), group_timeout(group).total_seconds()
-        job = self._job._agreement.board if self._job and self._job._agreement else None
-        return meet(group.get_group_store(), dist.get_rank(), members, seconds, job)
+        whole = group.get_group_store()
+        store = TimedStore(lambda: whole, group_timeout(group).total_seconds())
+        job = self._job._handshake.store if self._job and self._job._handshake else None
+        return meet(store, dist.get_rank(), dist.get_process_group_ranks(group), job)

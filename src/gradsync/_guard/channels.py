@@ -14,8 +14,6 @@ from gradsync._transport.launchers import find_place
 from gradsync._transport.world import Group, default_group
 
 channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
-
-
 _alone = ContextVar("alone", default=False)
 
 

@@ -1,8 +1,14 @@
-"""The stamp at the end of every buffer, which shows whether the ranks are still running one program.
+"""The checksum in every exchange, which shows whether the ranks still run one program on one model.
 
-A stamp is a row of bytes that should be the same on every rank, so its sum must be `size` times this rank's.
+It is a row of bytes that should be the same on every rank, so its sum must be `size` times this rank's:
+
+    | 1 | failed calls | hash of the options | sums | their squares | zeros |
+
+The *sums* are 64-bit sums of the bits in a sample of the replicas and masks, and a hash of the constants.
+Each of their bytes travels with its square, so a rank whose bytes are the others' average notices too.
 """
 
+import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,14 +18,15 @@ import torch
 from torch import Tensor
 
 from gradsync._tree.leaves import memory_order
-from gradsync._tree.scalars import is_free_to_read, vector
+from gradsync._tree.scalars import Scalar, is_free_to_read, vector
 
 _SAMPLES = 3  # Replicated leaves checked on each step.
 _WINDOW = 8192  # Elements checked in each of them.
-_ON_HOST, _ON_DEVICE = 7, 16 * (_SAMPLES + 2)  # One more sum for a mask, and one for the constants.
-SIZE = _ON_HOST + _ON_DEVICE
+_HEADER = 7
+SIZE = _HEADER + 16 * (_SAMPLES + 2)  # One more sum for a mask, and one for the constants.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _SQUARES = bytes(byte * byte % 251 for byte in range(256))
+_CPU = torch.device("cpu")
 _MULTIPLIER = 0x2545F4914F6CDD1D
 
 
@@ -28,7 +35,7 @@ class ReplicatedValues(NamedTuple):
 
     options: Mapping[str, str] = {}
     constants: Mapping[str, Tensor] = {}
-    """Options that are 0-d tensors."""
+    """Options that are 0-d tensors, on the CPU or on the device."""
     names: Sequence[str] = ()
     replicas: Sequence[Tensor] = ()
     masks: Mapping[str, Tensor] = {}
@@ -51,62 +58,94 @@ def fingerprint(tensor: Tensor) -> str:
 
 
 class StepChecksum:
-    """One call's stamp: written before the all-reduce, and checked once the sum has reached the host."""
+    """One call's checksum: written before the all-reduce, and checked once the sum has reached the host.
+
+    `visit` counts the earlier exchanges with this manifest, and so picks the sample.
+    """
 
     def __init__(
-        self, call: int, failures: int, claims: ReplicatedValues, visit: int, device: torch.device
+        self, call: int, failures: int, replicated: ReplicatedValues, visit: int, device: torch.device
     ) -> None:
-        self.call, self._failures, self._options = call, failures, claims.options
-        options = zlib.crc32(repr((sorted(claims.options.items()), list(claims.constants))).encode())
-        # The leading 1 shows a rank that sent zeros because it wanted another exchange.
-        self.numbers = [1, failures % 251, failures**2 % 251, *options.to_bytes(4, "little")]
+        self.call, self._failures, self._options = call, failures, replicated.options
+        self._constants, masks = list(replicated.constants), replicated.masks
+        options = zlib.crc32(repr((sorted(self._options.items()), self._constants)).encode())
+        # The leading 1 shows a rank that sent zeros.
+        header = bytes([1, failures % 251, failures**2 % 251]) + options.to_bytes(4, "little")
 
-        self._replicas = _sample(claims.names, claims.replicas, visit, _SAMPLES)
-        self._masks = _sample(list(claims.masks), list(claims.masks.values()), visit, 1)
-        sums = [*self._replicas.values(), *self._masks.values()]
-        self._constants, self._values = list(claims.constants), None
-        if claims.constants:
-            self._values = vector(list(claims.constants.values()), torch.float64, device)
-            halves = self._values.view(torch.int32)
-            sums.append((halves * torch.full(halves.shape, _MULTIPLIER, device=device).cumprod(0)).sum())
+        self._replicas, sums = _sample(replicated.names, replicated.replicas, visit, _SAMPLES)
+        self._masks: list[str] = []
+        if masks:
+            self._masks, mask_sums = _sample(list(masks), list(masks.values()), visit, 1)
+            sums += mask_sums
+        self._values: list[float] = []
+        self._on_device: list[Tensor] = []
+        """The bytes of the sums and then the constants' values, if the host may not wait for them."""
+        values = _as_float32_pairs(list(replicated.constants.values()), device) if self._constants else None
+        if values is not None:
+            weights = torch.full(values.shape, _MULTIPLIER, device=values.device).cumprod(0)
+            sums.append((values.view(torch.int32) * weights).sum())
+            self._values = values.tolist() if is_free_to_read(values) else []
 
-        # Each byte of the sums travels with its square, so that a rank whose bytes are the average of the
-        # others' notices too. A few tiny operators cost a CPU more than the same arithmetic in Python.
-        self._sums: Tensor | None = None
-        self._own: Tensor | None = None
-        if all(map(is_free_to_read, sums)):
-            data = struct.pack(f"{len(sums)}q", *(total.tolist() for total in sums))
-            self.numbers += data + data.translate(_SQUARES)
+        if all(map(is_free_to_read, sums)):  # Tiny operators cost a CPU more than Python's arithmetic.
+            self._sums = struct.pack(f"{len(sums)}q", *map(Tensor.tolist, sums))
         else:
-            self._sums = torch.stack([total.to(device, non_blocking=True) for total in sums])
-        self.numbers += bytes(SIZE - len(self.numbers))
+            self._sums = b""
+            self._on_device = [vector(sums, torch.int64, device).view(torch.uint8)]
+            if values is not None and not self._values:
+                self._on_device.append(values)
+        self._header = header
+        self._copy: HostCopy | None = None
+        self.numbers = list(self._row())
+        """The checksum as far as the host knows it."""
 
     def write(self, slot: Tensor) -> None:
         """Complete `slot`, which holds `numbers`."""
-        if self._sums is not None:
-            data = self._sums.view(torch.uint8).to(slot.dtype)
-            torch.cat([data, data * data % 251], out=slot[_ON_HOST : _ON_HOST + 2 * len(data)])
-            self._own = slot.clone()
+        if self._on_device:
+            data = self._on_device[0].to(slot.dtype)
+            torch.cat([data, data * data % 251], out=slot[_HEADER : _HEADER + 2 * len(data)])
 
     def receive(self, slot: Tensor, size: int) -> None:
-        """Start bringing the summed `slot` to the host."""
-        self._expected = [number * size for number in self.numbers] if self._own is None else [0] * SIZE
-        self._verdict = HostCopy(slot if self._own is None else torch.sub(slot, self._own, alpha=size))
+        """Start bringing the summed `slot` to the host.
+
+        What `report` needs comes along. Read later, it would wait behind a collective that may never end.
+        """
+        self._size = size
+        self._copy = HostCopy(torch.cat([slot, *self._on_device]) if self._on_device else slot)
 
     def is_ready(self) -> bool:
-        return self._verdict.is_ready()
+        return self._copy is not None and self._copy.is_ready()
 
     def holds(self) -> bool:
-        return self._verdict.read() == self._expected
+        assert self._copy is not None
+        numbers, size = self._copy.read(), self._size
+        if self._on_device:
+            self._adopt(numbers[SIZE:])
+        return numbers[:SIZE] == [byte * size for byte in self._row()]
 
     def report(self) -> dict[str, Any]:
-        values = [] if self._values is None else [f"tensor({value})" for value in self._values.tolist()]
+        """What went into the checksum, by part and subject. Before `holds`, this waits for the device."""
+        if self._on_device:
+            self._adopt([number for part in self._on_device for number in part.tolist()])
+        sums = struct.unpack(f"{len(self._sums) // 8}q", self._sums)
+        values = [
+            f"tensor({high + low})" for high, low in zip(self._values[::2], self._values[1::2], strict=True)
+        ]
+        mask_sums = sums[len(self._replicas) :]
         return {
             "failures": self._failures,
             "options": {**self._options, **dict(zip(self._constants, values, strict=True))},
-            "masks": {name: f"checksum {int(total)}" for name, total in self._masks.items()},
-            "replicas": {name: str(int(total)) for name, total in self._replicas.items()},
+            "masks": {name: f"checksum {total}" for name, total in zip(self._masks, mask_sums, strict=False)},
+            "replicas": dict(zip(self._replicas, map(str, sums), strict=False)),
         }
+
+    def _row(self) -> bytes:
+        return (self._header + self._sums + self._sums.translate(_SQUARES)).ljust(SIZE, b"\0")
+
+    def _adopt(self, numbers: list[float]) -> None:
+        """Replace `_on_device` by its `numbers`, which have reached the host."""
+        length = len(self._on_device[0])
+        self._sums, self._values = bytes(map(int, numbers[:length])), self._values or numbers[length:]
+        self._on_device = []
 
 
 class HostCopy:
@@ -128,21 +167,35 @@ class HostCopy:
         return self._copy.tolist()
 
 
-def _sample(names: Sequence[str], leaves: Sequence[Tensor], visit: int, size: int) -> dict[str, Tensor]:
-    """The checksums of the `size` leaves whose turn it is."""
-    count = len(leaves)
-    turns = range(visit * size, visit * size + min(count, size))
-    return {names[turn % count]: _checksum(leaves[turn % count], turn // count) for turn in turns}
+def _as_float32_pairs(constants: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Each constant in float32, and then what that lost of a float64. Some devices have no float64."""
+    parts: list[Scalar] = []
+    for constant in constants:
+        high = constant.detach().float()
+        parts += [high, (constant.detach() - high).float() if constant.dtype == torch.float64 else 0.0]
+    return vector(parts, torch.float32, _CPU if all(map(is_free_to_read, constants)) else device)
 
 
-def _checksum(leaf: Tensor, lap: int) -> Tensor:
-    """The sum of the bits in one window of `leaf`. The window moves on with each lap over the leaves."""
-    leaf = leaf.detach()
-    if leaf.layout != torch.strided or leaf.is_conj() or leaf.is_neg():
-        leaf = leaf.to_dense().resolve_conj().resolve_neg()
+def _sample(
+    names: Sequence[str], leaves: Sequence[Tensor], visit: int, size: int
+) -> tuple[list[str], list[Tensor]]:
+    """The names and sums of the `size` leaves whose turn it is."""
+    sampled, sums = [], []
+    for turn in range(visit * size, visit * size + min(len(leaves), size)):
+        rounds, index = divmod(turn, len(leaves))
+        sampled.append(names[index])
+        sums.append(_sum_of_bits(leaves[index], rounds))
+    return sampled, sums
+
+
+def _sum_of_bits(leaf: Tensor, rounds: int) -> Tensor:
+    """The sum of the bits in one window of `leaf`. The window moves on with each round over the leaves."""
+    if leaf.layout != torch.strided or leaf.is_complex() or leaf.is_neg():
+        leaf = leaf.detach().to_dense().resolve_conj().resolve_neg()
     if not leaf.is_contiguous():
-        leaf = leaf.permute(memory_order(leaf.stride())).contiguous()
-    size = leaf.numel()
-    start = lap % -(-size // _WINDOW) * _WINDOW if size else 0
-    window = leaf.as_strided((min(_WINDOW, size - start),), (1,), leaf.storage_offset() + start)
-    return window.view(_BITS[leaf.element_size()]).sum()
+        leaf = leaf.detach().permute(memory_order(leaf.stride())).contiguous()
+    size, dtype = leaf.numel(), leaf.dtype
+    if size > _WINDOW or dtype.is_complex:  # Only a 1-D complex128 tensor can be viewed as int64.
+        start = rounds % max(1, math.ceil(size / _WINDOW)) * _WINDOW
+        leaf = leaf.as_strided((min(_WINDOW, size - start),), (1,), leaf.storage_offset() + start)
+    return leaf.view(_BITS[dtype.itemsize]).sum()

@@ -1,70 +1,106 @@
-"""Agreeing on an exchange through the store, before any buffer is reduced.
+"""Agreeing on an exchange through the store, before any buffer is sent.
 
-A rank that does not meet the group's prediction posts the call's number with an offer, and waits until every
-peer has posted that number. A peer that posts it without an offer has gone on with the predicted exchange.
-Such a peer need not post unless its collective keeps it waiting: if that ends, no rank was left behind.
+[Note: keeping ranks in step]
+
+Buffers of different sizes must never meet: gloo aborts the process, and NCCL hangs or returns wrong numbers.
+A round trip to the store before every step would be too slow, so the ranks predict, and check afterwards.
+
+- An *exchange* is the collectives of one synced call. `call` is its number, from 1.
+- Its *manifest* describes it: the function, the leaves, and the size and dtype of each collective.
+- The *prediction* is the manifest that the group's history suggests next. It is the same on every rank.
+- A *follower* is a rank whose manifest is the predicted one. It starts its collectives at once.
+- Any other rank makes an *offer*, a hash of its manifest, and waits for all its peers: the *handshake*. If
+  all offer the same, they go on. If not, they raise, after sending zeros in the predicted layout to release
+  the followers.
+- The *checksum* travels in the last all-reduce of every exchange. Those zeros spoil it, so the followers
+  raise too. It also covers options and a sample of the replicas.
+- A rank's *position* in the store is its call, its offer and its notes. A follower *announces* its call, with
+  no offer, only if it may be kept waiting: if its collective ends, no rank was left in a handshake.
+- *Notes* are the names and kinds of the losses. A rank that cannot write its manifest alone, because a loss
+  is `None` or it has no micro-batches, first *asks* for its peers' notes, and then makes an offer.
 """
 
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from gradsync._guard.lost_ranks import find_lost_ranks, is_called
-from gradsync._guard.rank_store import RankStore, polling
+from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, roll_call_has_begun
+from gradsync._guard.rank_store import RankStore
 
 Notes: TypeAlias = Mapping[str, str]
-PATIENCE = 0.5
-"""How many seconds a rank waits before it looks for a reason to stop waiting."""
-_UNSURE = "?"
+_ASKING = "?"
+
+
+class Outcome(NamedTuple):
+    is_agreed: bool
+    has_followers: bool
 
 
 class Handshake:
     """One rank's side of the protocol. While it waits for slow peers it calls `watch`, which may raise."""
 
-    def __init__(self, board: RankStore) -> None:
-        self.board = board
-        # Two are enough: a peer can be through one handshake and in the next, but no further without us.
-        self._offers: list[tuple[int, str]] = []
+    def __init__(self, store: RankStore) -> None:
+        self.store = store
         self._announced = 0
 
     def announce(self, call: int) -> None:
         """Let the peers know that this rank has reached `call`."""
-        if call != self._announced:
-            self._post(call)
-
-    def _post(self, call: int) -> None:
-        self._announced = call
-        self.board.post("at", (call, self._offers))
-
-    def has_asked(self, call: int) -> bool:
-        return (call, _UNSURE) in self._offers
+        if call > self._announced:
+            self._post(call, None, {})
 
     def ask(self, call: int, notes: Notes, predicted: Notes, watch: Callable[[], None]) -> list[Notes]:
-        """Every rank's notes for this call, by rank. The caller must then shake hands on it."""
-        offers = self.shake_hands(call, _UNSURE, notes, watch)
-        found = self.board.read("notes", [rank for rank, offer in offers.items() if offer is not None])
-        found[self.board.rank] = notes
-        return [found.get(rank, predicted) for rank in self.board.ranks]
+        """The distinct notes of all ranks, in the order of the ranks. The caller must then `offer`."""
 
-    def shake_hands(
-        self, call: int, offer: str, notes: Notes, watch: Callable[[], None]
-    ) -> dict[int, str | None]:
-        """Each peer's offer for this call; `None` for a peer that follows the prediction."""
-        self._offers = [*[old for old in self._offers if old[0] != call][-1:], (call, offer)]
-        self.board.post("notes", dict(notes))
-        self._post(call)
-        found: dict[int, str | None] = {}
-        waiting = self.board.peers
-        for waited in polling(self.board.timeout):
-            gone = self.board.gone(waiting) if waited > PATIENCE else []  # First: it may post, then leave.
-            for rank, (number, offers) in self.board.read("at", waiting).items():
-                theirs = dict(offers).get(call)
-                if number >= call and (theirs != _UNSURE or offer == _UNSURE):
-                    found[rank] = theirs
-            waiting = [rank for rank in waiting if rank not in found]
-            if not waiting:
-                return found
-            if waited > PATIENCE:
+        def decide() -> list[Notes]:
+            positions = self._gather(call, watch, accept_asking=True)
+            found = [predicted if offer is None else theirs for offer, theirs in positions]
+            return list({json.dumps(each): each for each in found}.values())
+
+        self._post(call, _ASKING, notes)
+        return list(self.store.conclude("notes", call, decide, self._polling(call, watch)))
+
+    def offer(
+        self, call: int, offer: str, notes: Notes, predicted: str | None, watch: Callable[[], None]
+    ) -> Outcome:
+        """Wait for all ranks to reach `call`. A follower counts as having made the `predicted` offer."""
+
+        def decide() -> Outcome:
+            offers = {theirs for theirs, _ in self._gather(call, watch, accept_asking=False)}
+            return Outcome({theirs or predicted for theirs in offers} == {offer}, None in offers)
+
+        self._post(call, offer, notes)
+        return Outcome(*self.store.conclude("handshake", call, decide, self._polling(call, watch)))
+
+    def _post(self, call: int, offer: str | None, notes: Notes) -> None:
+        self._announced = call
+        self.store.post("position", [call, offer, dict(notes)])
+
+    def _gather(self, call: int, watch: Callable[[], None], accept_asking: bool) -> list[Any]:
+        """Each rank's offer and notes. A rank that is past `call` followed, since the others wait for us."""
+        found = {}
+        waiting = list(self.store.ranks)
+        for _ in self._polling(call, watch):
+            for rank, (reached, offer, notes) in self.store.read("position", waiting).items():
+                if reached > call:
+                    found[rank] = None, notes
+                elif reached == call and (accept_asking or offer != _ASKING):
+                    found[rank] = offer, notes
+            if not (waiting := [rank for rank in waiting if rank not in found]):
+                break
+        return [found[rank] for rank in self.store.ranks]
+
+    def _polling(self, call: int, watch: Callable[[], None]) -> Iterator[None]:
+        """Yield for each look at the store, and raise once a rank is lost or the time is up."""
+        store, checked = self.store, 0.0
+        for waited in store.polling(store.timeout):
+            is_lost = False
+            if waited > checked + PATIENCE:
+                checked = waited
                 watch()
-                if set(gone).intersection(waiting) or is_called(self.board):
-                    break
-        raise find_lost_ranks(self.board, call, waited)
+                is_lost = (
+                    roll_call_has_begun(store) or store.has_entries("left") or bool(store.dead_neighbours())
+                )
+            yield  # One more look, since a peer may have finished its part just before it left.
+            if is_lost:
+                break
+        raise find_lost_ranks(store, call, waited)

@@ -1,64 +1,80 @@
-"""Finding out which rank is lost, once a wait has failed."""
+"""The roll call: finding out which rank is lost, once a wait has failed.
 
-import contextlib
-from collections.abc import Iterator, Sequence
+The rank whose wait failed answers first. Every waiting rank looks for answers now and then, and adds its own.
+The ranks that stay silent are the suspects, and their last positions show what became of them.
+"""
 
-import torch.distributed as dist
+from collections.abc import Iterable
 
 from gradsync._errors import RankLostError, name_ranks
-from gradsync._guard.rank_store import RankStore, polling
+from gradsync._guard.rank_store import RankStore
 
+PATIENCE = 0.5
+"""How many seconds a rank waits before it looks for a reason to stop waiting."""
 _SECONDS_TO_ANSWER = 3
-_ADVICE = "Look at its output for the cause. If it ran out of data first, loop over `gs.lockstep(loader)`."
 
 
-def is_called(board: RankStore) -> bool:
-    """Whether some rank has begun a roll call, which every waiting rank must answer."""
-    return board.store.check(["roll call"])
+def roll_call_has_begun(store: RankStore) -> bool:
+    return store.has_entries("answers")
 
 
-def find_lost_ranks(board: RankStore, call: int, waited: float) -> RankLostError:
-    """Have the ranks that are still there speak up, and name the others."""
-    board.store.set("roll call", "")
-    board.post("timed out", waited >= board.timeout)
-    for _ in polling(_SECONDS_TO_ANSWER):
-        gone = board.gone(board.peers)  # First: a rank may answer, and then leave.
-        answers = board.read("timed out", board.ranks)
-        silent = [rank for rank in board.peers if rank not in answers]
-        if set(silent) <= set(gone) or board.has_given_up():
+def find_lost_ranks(store: RankStore, call: int, waited: float) -> RankLostError:
+    """Begin or join the roll call. Its outcome holds for all ranks, even those that come later."""
+    timed_out = waited > 0.9 * store.timeout  # The back end's clock starts a little before ours.
+    store.append("answers", [store.rank, timed_out, store.dead_neighbours()])
+    return _conclude(store, call, None)
+
+
+def give_up(store: RankStore, reason: str) -> RankLostError:
+    """End the group for a `reason` that this rank knows, and let the waiting peers know it too."""
+    return _conclude(store, 0, reason)
+
+
+def exited(ranks: Iterable[int]) -> str:
+    return (
+        f"{name_ranks(ranks).capitalize()} exited or was killed while the others were syncing. Look at its "
+        "output for the cause. If it ran out of data first, loop over `gs.lockstep(loader)`."
+    )
+
+
+def _conclude(store: RankStore, call: int, known: str | None) -> RankLostError:
+    def decide() -> tuple[str, int]:
+        if known is None:
+            return _take_roll(store, call)
+        store.append("answers", [store.rank, False, []])
+        return known, len(store.ranks)
+
+    outcome = store.conclude("roll call", 0, decide, store.polling(5 * _SECONDS_TO_ANSWER))
+    reason, present = outcome or _take_roll(store, call)  # The coordinator may be lost as well.
+    store.linger("roll call", present)
+    return RankLostError(reason)
+
+
+def _take_roll(store: RankStore, call: int) -> tuple[str, int]:
+    """The reason for the failure, and how many ranks answered."""
+    for _ in store.polling(_SECONDS_TO_ANSWER):
+        gone = store.gone()  # Read first, since a rank may answer and then leave.
+        answers = store.entries("answers")
+        gone.update(rank for _, _, dead in answers for rank in dead)
+        silent = set(store.ranks).difference(rank for rank, _, _ in answers)
+        if silent <= gone:
             break
 
-    positions = board.read("at", silent)
-    late = [rank for rank in silent if rank not in positions or positions[rank][0] < call]
-    if ended := [rank for rank in silent if rank in gone]:
-        reason = exited(ended)
-    elif late and any(answers.values()):
+    late = {rank for rank, (reached, _, _) in store.read("position", list(silent)).items() if reached < call}
+    if silent & gone:
+        reason = exited(silent & gone)
+    elif late and any(timed_out for _, timed_out, _ in answers):
         reason = (
-            f"{name_ranks(late).capitalize()} did not arrive at synced call {call} within {board.timeout:g} "
+            f"{name_ranks(late).capitalize()} did not arrive at synced call {call} within {store.timeout:g} "
             "seconds: it is stuck, has died, or skipped the call. Every rank must make the same calls; if it "
             "is only slow, raise `gs.init(timeout=...)`."
         )
     elif silent:
         # A rank that reached the call would have answered. One that did not may only be busy.
-        reason = exited([rank for rank in silent if rank not in late] or silent)
+        reason = exited(silent - late or silent)
     else:
         reason = (
             f"Synced call {call} failed or timed out, though every rank is still running. Check the network, "
             "and that the ranks call `torch.distributed`'s own collectives in the same order."
         )
-    return board.give_up(reason, list(answers))
-
-
-def exited(ranks: Sequence[int]) -> str:
-    return f"{name_ranks(ranks).capitalize()} exited or was killed while the others were syncing. {_ADVICE}"
-
-
-@contextlib.contextmanager
-def needing_the_store() -> Iterator[None]:
-    """Turn a failure of the store into the loss of the rank that hosts it."""
-    try:
-        yield
-    except dist.DistError as error:
-        raise RankLostError(
-            f"Rank 0 or its launcher exited or was killed: the job's store is gone. {_ADVICE}"
-        ) from error
+    return reason, len(answers)

@@ -1,105 +1,137 @@
-"""A group's notice board: a few keys for each rank in its store, outside the order of collectives."""
+"""A group's keys in the job's store, through which its ranks talk outside the order of collectives.
+
+Traffic stays linear in the number of ranks, because only one rank ever reads what all have posted. For each
+question the first rank to ask becomes the *coordinator*: it reads, decides and publishes a short outcome,
+while the others poll for that. Keys are overwritten, so the store does not grow with the steps.
+"""
 
 import contextlib
+import functools
 import json
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
-
 from gradsync._errors import RankLostError
+from gradsync._guard.processes import has_ended
+from gradsync._transport.timed_store import TimedStore
 
 _SECONDS_TO_LINGER = 3
-
-
-def polling(seconds: float) -> Iterator[float]:
-    """Yield the time waited so far, ever more slowly, until `seconds` have passed."""
-    start = time.monotonic()
-    while True:
-        waited = time.monotonic() - start
-        yield waited
-        if waited > seconds:
-            return
-        time.sleep(min(0.1, 5e-5 + waited / 20))
+_POLLS_A_SECOND = 20_000
+"""The most that all ranks together ask of the store."""
 
 
 class RankStore:
-    """Each rank overwrites its own key for a topic, so the store does not grow with the steps.
+    """The keys under `prefix`, which hold JSON. `ranks` are the members' global ranks, `rank` among them."""
 
-    `ranks` are the members' global ranks, and `rank` is one of them.
-    """
+    def __init__(
+        self, store: TimedStore, prefix: str, rank: int, ranks: Sequence[int], host: str = ""
+    ) -> None:
+        self._store, self.prefix, self.host = store, prefix, host
+        self.rank, self.ranks, self.timeout = rank, tuple(ranks), store.timeout
 
-    def __init__(self, store: Store, prefix: str, rank: int, ranks: Sequence[int], timeout: float):
-        self.store = PrefixStore(prefix, store)
-        self.rank, self.ranks, self.timeout = rank, tuple(ranks), timeout
-        self.peers = [other for other in ranks if other != rank]
-        self.processes: Mapping[int, tuple[str, int]] = {}
-        """What `this_process` gave on each rank."""
+    def polling(self, seconds: float) -> Iterator[float]:
+        """Yield the time waited so far, ever more slowly, until `seconds` have passed."""
+        start = time.monotonic()
+        while True:
+            waited = time.monotonic() - start
+            yield waited
+            if waited > seconds:
+                return
+            time.sleep(len(self.ranks) / _POLLS_A_SECOND + min(0.1, waited / 10))
 
-    def post(self, topic: str, notice: Any) -> None:
-        """Overwrite this rank's notice, without waiting for a reply."""
-        self.store.set(f"{topic}/{self.rank}", json.dumps(notice))
+    def post(self, topic: str, value: Any, owner: int | str | None = None) -> None:
+        """Overwrite the value of `owner`, by default this rank, without waiting for a reply."""
+        key, text = f"{self.prefix}/{topic}/{self.rank if owner is None else owner}", json.dumps(value)
+        self._store.send(lambda store: store.set(key, text))
 
-    def read(self, topic: str, ranks: Iterable[int]) -> dict[int, Any]:
-        """The notices of those of `ranks` that have posted one."""
-        keys = {rank: f"{topic}/{rank}" for rank in ranks}
-        if keys and not self.store.check(list(keys.values())):
-            keys = {rank: key for rank, key in keys.items() if self.store.check([key])}
-        notices = self.store.multi_get(list(keys.values())) if keys else []
-        return {rank: json.loads(notice) for rank, notice in zip(keys, notices, strict=True)}
+    def read(self, topic: str, ranks: Sequence[int]) -> dict[int, Any]:
+        """What each of `ranks` last posted. All of them must have posted on `topic`."""
+        keys = [f"{self.prefix}/{topic}/{rank}" for rank in ranks]
+        texts = self._store.request(lambda store: store.multi_get(keys)) if keys else []
+        return dict(zip(ranks, map(json.loads, texts), strict=True))
 
-    def confer(self, call: int, report: dict[str, Any], seconds: float) -> dict[int, Any]:
-        """Trade reports on a failed call: all ranks', or those that are there after `seconds`."""
-        self.post("report", (call, report))
-        found: dict[int, Any] = {}
-        for _ in polling(seconds):
-            notices = self.read("report", [rank for rank in self.ranks if rank not in found])
-            found |= {rank: theirs for rank, (number, theirs) in notices.items() if number == call}
-            if len(found) == len(self.ranks):
-                break
-        self._linger("has the reports", call, list(found))
-        return found
+    def claim(self, key: str, value: Any = None, replacing: Any = ...) -> Any:
+        """Set `key` if it has no value, or has the value `replacing`. Returns the value that it then has."""
+        old, new = "" if replacing is ... else json.dumps(replacing), json.dumps(value)
+        return json.loads(
+            self._store.request(lambda store: store.compare_set(f"{self.prefix}/{key}", old, new))
+        )
 
-    def give_up(self, reason: str, present: Sequence[int]) -> RankLostError:
-        """The error that ends this group. The first reason given holds for all ranks, even late ones."""
-        verdict = self.store.compare_set("verdict", "", reason).decode()
-        self._linger("has the verdict", 0, present)
-        return RankLostError(verdict)
+    def append(self, topic: str, entry: Any) -> None:
+        """Add `entry` to a list that all ranks share."""
+        key, line = f"{self.prefix}/{topic}", json.dumps(entry) + "\n"
+        self._store.request(lambda store: store.append(key, line))  # type: ignore[attr-defined]
 
-    def has_given_up(self) -> bool:
-        return self.store.check(["verdict"])
+    def has_entries(self, topic: str) -> bool:
+        return bool(self._store.request(lambda store: store.check([f"{self.prefix}/{topic}"])))
 
-    def gone(self, ranks: Sequence[int]) -> list[int]:
-        """Those of `ranks` that are known to have ended: they said so, or they ran on this machine."""
-        left, machine = self.read("left", ranks), this_process()[0]
-        local = {rank: pid for rank, (where, pid) in self.processes.items() if machine and where == machine}
-        return [rank for rank in ranks if rank in left or (rank in local and _has_ended(local[rank]))]
+    def entries(self, topic: str) -> list[Any]:
+        if not self.has_entries(topic):
+            return []
+        lines = self._store.request(lambda store: store.get(f"{self.prefix}/{topic}")).splitlines()
+        return list(map(json.loads, lines))
 
-    def _linger(self, topic: str, call: int, ranks: Sequence[int]) -> None:
-        """Give `ranks` time to learn what this rank knows: it may host the store, and is about to exit."""
-        with contextlib.suppress(dist.DistError):
-            self.post(topic, call)
-            for _ in polling(_SECONDS_TO_LINGER):
-                if self.read(topic, ranks) == dict.fromkeys(ranks, call):
+    def conclude(self, topic: str, call: int, decide: Callable[[], Any], polls: Iterable[object]) -> Any:
+        """The outcome that all ranks share: what `decide` returned on the coordinator.
+
+        The other ranks look for it once for each item of `polls`, and get `None` if those run out.
+        """
+        key, mine = f"{topic}/coordinator", [call, self.rank]
+        held = self.claim(key, mine)
+        while held[0] < call:
+            held = self.claim(key, mine, replacing=held)
+        if held == mine:
+            outcome = decide()
+            self.post(topic, [call, outcome], owner="outcome")
+            return outcome
+        return next((found for _ in polls if (found := self.outcome(topic, call)) is not None), None)
+
+    def outcome(self, topic: str, call: int) -> Any:
+        """What the coordinator has published, or `None`."""
+        published = self.claim(f"{topic}/outcome")
+        return published[1] if published and published[0] == call else None
+
+    def wait_for_count(self, topic: str, count: int, seconds: float) -> bool:
+        """Whether `count` ranks, this one included, get here within `seconds`. A topic serves once."""
+        key = f"{self.prefix}/{topic}/count"
+        self._store.send(lambda store: store.add(key, 1))
+        return any(
+            self._store.request(lambda store: store.add(key, 0)) >= count for _ in self.polling(seconds)
+        )
+
+    def linger(self, topic: str, count: int) -> None:
+        """Give `count` ranks time to read an outcome, since the store may end when this rank exits."""
+        with contextlib.suppress(RankLostError):
+            self.wait_for_count(topic, count, _SECONDS_TO_LINGER)
+
+    def all_get_here(self, topic: str, seconds: float) -> bool:
+        """Whether all ranks get here within `seconds` of the first. All that ask get the same answer."""
+
+        def decide() -> int:
+            for _ in self.polling(seconds):
+                if (present := len(self.entries(topic))) == len(self.ranks):
                     break
+            return present
 
+        self.append(topic, self.rank)
+        present = self.conclude(topic, 0, decide, self.polling(2 * seconds)) or 0
+        self.linger(topic, present)
+        return bool(present == len(self.ranks))
 
-def this_process() -> tuple[str, int]:
-    """What process ids are relative to on this machine (empty where that is unknown), and this one's id."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        visible = os.readlink("/proc/self") == str(os.getpid())
-        return (boot + os.readlink("/proc/self/ns/pid") if visible else ""), os.getpid()
-    except OSError:
-        return "", os.getpid()
+    def leave(self) -> None:
+        """Say that this rank is exiting. From here on it waits only briefly for the store."""
+        self._store.timeout = _SECONDS_TO_LINGER
+        self.append("left", self.rank)
 
+    def dead_neighbours(self) -> list[int]:
+        """The members on this host whose processes have ended."""
+        return [rank for rank, pid in self._neighbours if has_ended(pid)]
 
-def _has_ended(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
+    def gone(self) -> set[int]:
+        """The members that are known to have ended: they said so, or they ran on this host."""
+        return {*self.entries("left"), *self.dead_neighbours()}
+
+    @functools.cached_property
+    def _neighbours(self) -> list[tuple[int, int]]:
+        return self.entries(f"host/{self.host}") if self.host else []

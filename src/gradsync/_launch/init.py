@@ -4,21 +4,24 @@ import atexit
 import contextlib
 import math
 import os
+import socket
+import sys
 import weakref
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channels
-from gradsync._guard.lost_ranks import needing_the_store
-from gradsync._guard.rendezvous import meet
+from gradsync._guard.rendezvous import meet, refuse_shared_gpu
 from gradsync._transport.launchers import Place, find_place
 from gradsync._transport.store import open_store
 from gradsync._transport.world import (
     World,
+    choose_backend,
     choose_device,
     default_group,
     device_of,
@@ -61,7 +64,7 @@ def init(
         chosen = choose_device(device, backend, local_rank)
         if place is None or place.size == 1:
             return World(0, 1, 0, chosen, True)
-        group = _make_group(place, backend, chosen, seconds)
+        group = _make_group(place, choose_backend(backend, chosen), chosen, seconds)
     else:
         # Lightning sets LOCAL_RANK, but not RANK.
         local_rank = place.local_rank if place else int(os.environ.get("LOCAL_RANK", group.rank()))
@@ -70,35 +73,48 @@ def init(
     return worlds[group]
 
 
-def _make_group(place: Place, backend: str | None, device: torch.device, seconds: float) -> dist.ProcessGroup:
-    backend = backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+def _make_group(place: Place, backend: str, device: torch.device, seconds: float) -> dist.ProcessGroup:
     # Meeting first names a rank that is missing, and hides the keys of the run before a restart.
-    with needing_the_store():
-        board = meet(open_store(place, seconds), place.rank, range(place.size), seconds, None)
+    timed = open_store(place, seconds)
+    store = meet(timed, place.rank, range(place.size))
+    on_nccl = device.type == "cuda" and "nccl" in backend
+    if on_nccl:
+        refuse_shared_gpu(store, f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}")
+    if "gloo" in backend and "ccl" in backend:  # gloo carries little here, so it need not connect every pair.
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     dist.init_process_group(
         backend,
-        store=board.store,
+        store=timed.request(lambda whole: PrefixStore(store.prefix, whole)),
         rank=place.rank,
         world_size=place.size,
         timeout=timedelta(seconds=seconds),
-        device_id=device if device.type == "cuda" and "nccl" in backend else None,
+        device_id=device if on_nccl else None,
     )
     group = dist.group.WORLD
     assert group is not None
     _made_here.add(group)
-    channels[group] = Channel(group, board)
+    channels[group] = Channel(group, store)
     return group
 
 
 @atexit.register
 def _leave() -> None:
-    """Tell the peers, without waiting for them, and destroy the group if it is ours."""
+    """Tell the peers, and destroy the group if it is ours and that cannot keep this process alive."""
     group = default_group()
     if group is None:
         return
     opened = list(channels.values())
+    is_broken = any(channel.is_broken for channel in opened)
+    has_crashed = hasattr(sys, "last_value")  # Python sets it for an exception that nothing caught.
+    if torch.cuda.is_initialized() and not is_broken and not has_crashed:
+        torch.cuda.synchronize()  # The peers need the collectives that are still queued here.
+
+    def destroy() -> None:
+        if not any(channel.is_broken for channel in opened) and channels[group].may_destroy(has_crashed):
+            dist.destroy_process_group()
+
     with contextlib.ExitStack() as later:
-        if group in _made_here and not any(channel.is_broken for channel in opened):
-            later.callback(dist.destroy_process_group)
+        if group in _made_here:
+            later.callback(destroy)
         for channel in opened:
             later.callback(channel.close)

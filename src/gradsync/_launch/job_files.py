@@ -24,10 +24,10 @@ _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 
 
 class Failure(NamedTuple):
-    """How a rank failed. An echo says only that another rank is gone."""
+    """How a rank failed. A secondary failure says only that another rank is gone."""
 
     error: BaseException
-    is_echo: bool
+    is_secondary: bool
     time: float
 
 
@@ -43,14 +43,10 @@ class JobFiles:
         self._classes: dict[type, int] = {}
 
     def send_job(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        def note_class(cls: type) -> None:
-            if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__:
-                self._classes[cls], _sent_classes[id(cls)] = id(cls), cls
-
         # Cells have no file. Their text, which tracebacks quote, is in linecache with no modification time.
         cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
         try:  # The classes come last, since they are noted while the rest is written.
-            self._write("job", (fn, args, cells, self._classes), note_class)
+            self._write("job", (fn, args, cells, self._classes), _JobPickler)
         except Exception as error:
             raise UsageError(
                 f"gs.launch cannot send fn, its arguments, or a global that it uses: {error}. "
@@ -78,10 +74,10 @@ class JobFiles:
         return self._read(f"result-{rank}")
 
     def send_failure(self, rank: int, error: BaseException) -> None:
-        is_echo = isinstance(error, RankLostError) or bool(_PEER_IS_GONE.search(str(error)))
+        is_secondary = isinstance(error, RankLostError) or bool(_PEER_IS_GONE.search(str(error)))
         lines = traceback.format_exception(error)
         summary = "".join(traceback.format_exception_only(error)).strip()
-        self._write(f"failure-{rank}", (is_echo, time.monotonic(), summary, "".join(lines).rstrip()))
+        self._write(f"failure-{rank}", (is_secondary, time.monotonic(), summary, "".join(lines).rstrip()))
         if isinstance(error, Exception):  # A rank's SystemExit is not to end the launcher.
             with contextlib.suppress(Exception):
                 self._write(f"exception-{rank}", error)
@@ -89,7 +85,7 @@ class JobFiles:
     def receive_failure(self, rank: int) -> Failure | None:
         if not (self._folder / f"failure-{rank}").exists():
             return None
-        is_echo, when, summary, trace = self._read(f"failure-{rank}")
+        is_secondary, when, summary, trace = self._read(f"failure-{rank}")
         try:
             error = self._read(f"exception-{rank}")
         except Exception:  # Not every exception survives pickling.
@@ -97,24 +93,13 @@ class JobFiles:
         else:
             error.__notes__ = [*getattr(error, "__notes__", ()), f"Raised on rank {rank}."]
         error.__cause__ = RankTraceback(f"on rank {rank}\n{trace}")
-        return Failure(error, is_echo, when)
+        return Failure(error, is_secondary, when)
 
-    def _write(self, name: str, value: object, reduce_class: Callable[[type], Any] | None = None) -> None:
+    def _write(self, name: str, value: object, pickler: type["_Pickler"] | None = None) -> None:
         """Write the file whole or not at all. torch.save stores a buffer once, however many views it has."""
-        reduce = reduce_class or self._refer_to_original
-
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def dump(self, item: object) -> None:
-                if name == "job":
-                    self.globals_ref[id(_main_globals())] = _MainGlobals()
-                super().dump(item)
-
-            def reducer_override(self, item: object) -> Any:
-                if isinstance(item, types.CodeType):  # cloudpickle drops the file name that tracebacks need.
-                    return marshal.loads, (marshal.dumps(item),)
-                return (isinstance(item, type) and reduce(item)) or super().reducer_override(item)
-
-        module = types.SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
+        # torch.save takes a module, and makes the pickler itself.
+        bound = type("Pickler", (pickler or _ReplyPickler,), {"classes": self._classes})
+        module = types.SimpleNamespace(__name__="cloudpickle", Pickler=bound)
         partial = self._folder / f"{name}.partial"
         torch.save(value, partial, pickle_module=module, pickle_protocol=4)
         partial.rename(self._folder / name)
@@ -122,9 +107,37 @@ class JobFiles:
     def _read(self, name: str) -> Any:
         return torch.load(self._folder / name, "cpu", weights_only=False)
 
-    def _refer_to_original(self, cls: type) -> Any:
-        """A copy of a cell's class, sent back, would overwrite the methods of the original with its own."""
-        return (_original_class, (self._classes[cls],)) if cls in self._classes else None
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    classes: dict[type, int]
+    """The classes that the job sends by value, each with the id of its original in the launcher."""
+
+    def reducer_override(self, item: object) -> Any:
+        if isinstance(item, types.CodeType):  # cloudpickle drops the file name that tracebacks need.
+            return marshal.loads, (marshal.dumps(item),)
+        return super().reducer_override(item)
+
+
+class _JobPickler(_Pickler):
+    """From the launcher to the ranks. It notes the classes that cells and functions define."""
+
+    def dump(self, item: object) -> None:
+        self.globals_ref[id(_main_globals())] = _MainGlobals()
+        super().dump(item)
+
+    def reducer_override(self, item: object) -> Any:
+        if isinstance(item, type) and (item.__module__ == "__main__" or "<locals>" in item.__qualname__):
+            self.classes[item], _sent_classes[id(item)] = id(item), item
+        return super().reducer_override(item)
+
+
+class _ReplyPickler(_Pickler):
+    """From a rank to the launcher. A copy of a noted class would overwrite the methods of its original."""
+
+    def reducer_override(self, item: object) -> Any:
+        if isinstance(item, type) and item in self.classes:
+            return _original_class, (self.classes[item],)
+        return super().reducer_override(item)
 
 
 class _MainGlobals(dict[str, Any]):

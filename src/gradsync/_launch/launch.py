@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from gradsync._errors import RankLostError, UsageError
 from gradsync._launch.job_files import Failure, JobFiles
 from gradsync._launch.processes import Processes
+from gradsync._transport.store import tcp_store
 
 T = TypeVar("T")
 
@@ -69,15 +69,15 @@ def launch(fn: Callable[..., T], *args: Any, nprocs: int = 2) -> list[T]:
             'that call under `if __name__ == "__main__":`.'
         )
     with tempfile.TemporaryDirectory(prefix="gradsync-") as folder:
-        parcels = JobFiles(Path(folder))
-        parcels.send_job(fn, args)
+        files = JobFiles(Path(folder))
+        files.send_job(fn, args)
         with _store() as port, Processes() as processes:
             for rank in range(nprocs):
-                processes.start(_command(folder, processes.lifeline), _environment(rank, nprocs, port))
-            error = _first_error(processes, parcels, nprocs)
+                processes.start(_command(folder, processes.parent_pipe), _environment(rank, nprocs, port))
+            error = _first_error(processes, files, nprocs)
         if error is not None:
             raise error
-        return [parcels.receive_result(rank) for rank in range(nprocs)]
+        return [files.receive_result(rank) for rank in range(nprocs)]
 
 
 @contextlib.contextmanager
@@ -85,19 +85,17 @@ def _store() -> Iterator[int]:
     """Serve a store on a free loopback port. Left to itself, it would listen on every interface."""
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    store = dist.TCPStore(  # type: ignore[attr-defined]
-        host, port, is_master=True, master_listen_fd=listener.detach()
-    )
+    store = tcp_store(host, port, is_master=True, master_listen_fd=listener.detach())
     try:
         yield port
     finally:
         del store  # A notebook keeps the frames of the last traceback, and this would keep the port.
 
 
-def _command(folder: str, lifeline: int) -> list[str]:
+def _command(folder: str, parent_pipe: int) -> list[str]:
     path = [entry for entry in sys.path if isinstance(entry, str)]
     start = f"import sys; sys.path[:] = {path!r}; from gradsync._launch.worker import main"
-    return [sys.executable, "-c", f"{start}; main({folder!r}, {lifeline})"]
+    return [sys.executable, "-c", f"{start}; main({folder!r}, {parent_pipe})"]
 
 
 def _environment(rank: int, size: int, port: int) -> dict[str, str]:
@@ -115,16 +113,16 @@ def _environment(rank: int, size: int, port: int) -> dict[str, str]:
     }
 
 
-def _first_error(processes: Processes, parcels: JobFiles, size: int) -> BaseException | None:
+def _first_error(processes: Processes, files: JobFiles, size: int) -> BaseException | None:
     """Wait until all ranks have ended, or one has failed; then the error that caused all others, if any."""
     running, failures, deadline = size, list[Failure](), float("inf")
-    while running and time.monotonic() < deadline and all(failure.is_echo for failure in failures):
+    while running and time.monotonic() < deadline and all(failure.is_secondary for failure in failures):
         for rank, code in processes.relay_and_reap():
             running -= 1
-            if not parcels.has_result(rank):
-                failures.append(parcels.receive_failure(rank) or _lost(rank, code))
+            if not files.has_result(rank):
+                failures.append(files.receive_failure(rank) or _lost(rank, code))
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_FIND_THE_CAUSE)
-    return min(failures, key=lambda failure: (failure.is_echo, failure.time)).error if failures else None
+    return min(failures, key=lambda failure: (failure.is_secondary, failure.time)).error if failures else None
 
 
 def _lost(rank: int, code: int) -> Failure:
@@ -133,4 +131,4 @@ def _lost(rank: int, code: int) -> Failure:
     else:
         advice = "It may have run out of memory." if -code == signal.SIGKILL else "Its output may say where."
         message = f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}). {advice}"
-    return Failure(RankLostError(message), is_echo=False, time=float("-inf"))
+    return Failure(RankLostError(message), is_secondary=False, time=float("-inf"))

@@ -17,7 +17,7 @@ class Processes:
     """A context that ends its processes, and theirs, on the way out. It installs no signal handler.
 
     Attributes:
-        lifeline: A descriptor that each child inherits. Reading it returns once the parent is gone.
+        parent_pipe: A descriptor that each child inherits. Reading it returns once the parent is gone.
     """
 
     def __init__(self) -> None:
@@ -25,8 +25,8 @@ class Processes:
         self._started = 0
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._pipes = self._opened.enter_context(selectors.DefaultSelector())
-        self.lifeline, held = os.pipe()
-        self._opened.callback(os.close, self.lifeline)
+        self.parent_pipe, held = os.pipe()
+        self._opened.callback(os.close, self.parent_pipe)
         self._opened.callback(os.close, held)
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -37,7 +37,7 @@ class Processes:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[self.lifeline],
+            pass_fds=[self.parent_pipe],
             start_new_session=True,
         )
         self._running[self._started] = process

@@ -1,4 +1,4 @@
-"""The life of a rank that `gs.launch` started."""
+"""The entry point of a rank that `gs.launch` started."""
 
 import contextlib
 import faulthandler
@@ -16,30 +16,30 @@ from gradsync._launch.init import init
 from gradsync._launch.job_files import JobFiles
 
 
-def main(folder: str, lifeline: int) -> None:
+def main(folder: str, parent_pipe: int) -> None:
     """Join the other ranks, run the job in `folder`, and leave the outcome there."""
-    threading.Thread(target=_end_with_the_launcher, args=(folder, lifeline), daemon=True).start()
+    threading.Thread(target=_end_with_the_launcher, args=(folder, parent_pipe), daemon=True).start()
     faulthandler.enable()
     streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
     for stream in streams:  # Whole lines at a time, so that those of two ranks do not mix.
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True, write_through=False)
 
-    rank, size, parcels = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), JobFiles(Path(folder))
+    rank, size, files = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), JobFiles(Path(folder))
     try:
         # NCCL refuses two ranks on one GPU; gloo takes them.
         too_few = torch.cuda.is_available() and torch.cuda.device_count() < size
         world = init(backend="gloo", device="cuda") if too_few else init()
-        fn, args = parcels.receive_job(world.device)
-        parcels.send_result(rank, fn(*args))
+        fn, args = files.receive_job(world.device)
+        files.send_result(rank, fn(*args))
     except BaseException as error:
-        parcels.send_failure(rank, error)
+        files.send_failure(rank, error)
         for stream in streams:
             with contextlib.suppress(ValueError):
                 stream.flush()
         os._exit(1)  # An orderly exit could wait for ever on a thread or a collective.
 
 
-def _end_with_the_launcher(folder: str, lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _end_with_the_launcher(folder: str, parent_pipe: int) -> None:
+    os.read(parent_pipe, 1)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)

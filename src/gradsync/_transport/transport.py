@@ -26,13 +26,14 @@ class Transfer:
     """A collective that has started. `result` may be called once it has ended."""
 
     def __init__(self, works: Sequence[dist.Work], result: Callable[[], Tensor], is_queued: bool) -> None:
-        self._works, self.result, self._is_queued = list(works), result, is_queued
+        self._works, self.result, self._is_queued = works, result, is_queued
+        self.started_at = time.monotonic()
 
     def is_done(self) -> bool:
         return all(work.is_completed() for work in self._works)
 
-    def ends_promptly(self) -> bool:
-        """Poll for a short while, between naps. Raises the back end's `RuntimeError` if it failed.
+    def succeeds_promptly(self) -> bool:
+        """Poll for a short while, between naps. After a failure it is false, and `ends_within` raises.
 
         gloo's socket thread spins on a lock whose holder it may have pushed off its core. With no core to
         spare that lasts until the scheduler next runs, which a timer brings forward by milliseconds.
@@ -43,7 +44,10 @@ class Transfer:
                 if time.monotonic() >= deadline:
                     return False
                 time.sleep(1e-4)
-            work.wait()
+            try:
+                work.wait()
+            except RuntimeError:
+                return False
         return True
 
     def ends_within(self, seconds: float) -> bool:
@@ -69,6 +73,8 @@ class Transport:
         self._backends = dict(pair.partition(":")[::2] for pair in config.split(","))
         # torch's fake group runs a program for its shapes alone, so no peer will ever answer.
         self.has_peers = self.size > 1 and "fake" not in config
+        self.destroying_waits = any(name != "gloo" for name in self._backends.values())
+        """Whether destroying the group waits for other ranks to do the same, as NCCL's does."""
         # torch's debugging wrapper waits for the peers before it even starts a collective.
         self._start_blocks = group is not None and get_debug_level() == DebugLevel.DETAIL
 

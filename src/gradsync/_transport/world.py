@@ -10,6 +10,7 @@ import torch.distributed as dist
 from gradsync._errors import UsageError
 
 Group: TypeAlias = dist.ProcessGroup | None
+_WITHOUT_INDEX = ("cpu", "meta", "mps")
 
 
 class World(NamedTuple):
@@ -52,22 +53,41 @@ def device_of(group: dist.ProcessGroup) -> torch.device | None:
 
 
 def choose_device(wanted: torch.device | str | None, backend: str | None, local_rank: int) -> torch.device:
-    on_nccl = backend is None or "nccl" in backend
+    """This rank's device, with an index if it is a GPU, which then becomes the current one."""
+    can_share = (
+        backend is not None and "ccl" not in backend
+    )  # NCCL and Intel's XCCL need a GPU for each rank.
     if wanted is None:
-        wanted = "cuda" if torch.cuda.is_available() and on_nccl else "cpu"
+        wanted = "cuda" if torch.cuda.is_available() and not can_share else "cpu"
     device = torch.device(wanted)
-    if device.type != "cuda":
+    if device.type in _WITHOUT_INDEX:
         return device
-    count = torch.cuda.device_count()
+    module = torch.get_device_module(device.type)
+    count = module.device_count()
     if device.index is None:
-        # srun and mpirun may show each rank its own GPU alone. Ranks can share one over gloo.
+        # srun and mpirun may show each rank its own GPU alone. If it is not, the ranks notice when they meet.
         is_private = count == 1 and ("SLURM_STEP_GPUS" in os.environ or "LOCAL_WORLD_SIZE" not in os.environ)
-        wraps = count and (is_private or not on_nccl)
-        device = torch.device("cuda", local_rank % count if wraps else local_rank)
+        wraps = count and (is_private or can_share)
+        device = torch.device(device.type, local_rank % count if wraps else local_rank)
     if device.index >= count:
         raise UsageError(
             f"Local rank {local_rank} needs {device}, but this host shows {count} GPUs. Start one rank for "
-            'each GPU, use `gs.init(device="cpu")`, or share with `gs.init(backend="gloo", device="cuda")`.'
+            'each GPU, use `gs.init(device="cpu")`, or share with '
+            f'`gs.init(backend="gloo", device="{device.type}")`.'
         )
-    torch.cuda.set_device(device)
+    module.set_device(device)
     return device
+
+
+def choose_backend(wanted: str | None, device: torch.device) -> str:
+    """By default gloo for CPU tensors, and the device's own back end for the others."""
+    if wanted is None and device.type in _WITHOUT_INDEX:
+        return "gloo"
+    backend = wanted or f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    for name, is_built in (("nccl", dist.is_nccl_available), ("xccl", dist.is_xccl_available)):
+        if name in backend and not is_built():
+            raise UsageError(
+                f"This build of torch has no {name.upper()}. Sync over gloo with "
+                f'`gs.init(backend="gloo", device="{device.type}")`, or install a build that has it.'
+            )
+    return backend

@@ -56,15 +56,13 @@ class Exchange:
         summed, slot = tail.split_with_sizes([len(scalars), CHECKSUM_SIZE])
         self._checksum.write(slot)
         with named_range("all_reduce", self._manifest.call):
-            self._started += 1
             self._channel.start_all_reduce(flat).wait()
         self._channel.finish(self._checksum, self._manifest, slot)
         return summed
 
     def abandon(self) -> None:
         """After an error on this rank, release the peers from the remaining collectives. They raise."""
-        if self._started < len(self._manifest.collectives):
-            self._channel.abandon(self._checksum, self._manifest, self._started)
+        self._channel.abandon()
 
 
 def scalars_manifest(

@@ -133,7 +133,9 @@ def _announce(
         names=tuple(f"the shapes of {name}" for name in collective.names[: len(tables)]),
         remarks=(*collective.remarks, *kinds),
     )
-    return sum_with_flags(header, tables, flags)
+    reply = sum_with_flags(header, tables, flags)
+    collective.channel.check_pending()  # Under NCCL alone the header went by the GPU, which checks late.
+    return reply
 
 
 def _check_widths(name: str, block: _Block, dtype: torch.dtype, pad: float | None) -> None:

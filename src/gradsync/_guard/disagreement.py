@@ -1,0 +1,109 @@
+"""Explaining a disagreement: each rank posts a report on the call, and the coordinator compares them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradsync._errors import GradSyncError, MismatchError, ReplicaError, listing, name_ranks
+from gradsync._guard.rank_store import RankStore
+
+# The parts of a report, with the likeliest cause of the others first.
+_SAME_OPTIONS = "Options must be the same on every rank; derive them from the step number or reduced values."
+_FIXES = {
+    "function": "Every rank must make the same gradsync calls in the same order, rank 0 included. If one ran "
+    "out of data first, loop over `gs.lockstep(loader)`. With a collective inside a loss, all ranks need "
+    "the same number of micro-batches.",
+    "notes": "Return the same losses, of the same kind, on every rank, with None for one that is absent.",
+    "options": _SAME_OPTIONS,
+    "leaves": "Build one model on every rank, pass trees with the same leaves, shapes and dtypes, and take "
+    "the same steps in the same order.",
+    "wire": "Use the same dtypes, options and kind of device on every rank.",
+    "masks": _SAME_OPTIONS,
+}
+
+
+def compare_reports(
+    store: RankStore,
+    call: int,
+    report: Mapping[str, Any],
+    seconds: float,
+    if_silent: Mapping[str, Any] | None,
+) -> GradSyncError:
+    """The error that all ranks raise. A rank with no report after `seconds` is taken to say `if_silent`."""
+
+    def decide() -> tuple[bool, str, int]:
+        found: dict[int, Mapping[str, Any]] = {}
+        for _ in store.polling(seconds):
+            posted = store.read("report", [rank for rank in store.ranks if rank not in found])
+            found |= {rank: theirs for rank, (number, theirs) in posted.items() if number == call}
+            if len(found) == len(store.ranks):
+                break
+        assumed = dict.fromkeys(store.ranks, if_silent) if if_silent else {}
+        error = explain(dict(sorted((assumed | found).items())))
+        return isinstance(error, ReplicaError), str(error), len(found)
+
+    store.post("report", [call, report])
+    outcome = store.conclude("disagreement", call, decide, store.polling(2 * seconds))
+    if outcome is None:
+        return explain({store.rank: report})
+    is_about_replicas, message, present = outcome
+    store.linger(f"disagreement/{call}", present)
+    return ReplicaError(message) if is_about_replicas else MismatchError(message)
+
+
+def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
+    """The error for a disagreement, from each rank's report."""
+    if raised := {rank: report["raised"] for rank, report in reports.items() if "raised" in report}:
+        return MismatchError(
+            f"{name_ranks(raised).capitalize()} raised {raised[min(raised)]} in the middle of the step, with "
+            "a part of the gradient already sent, so the step has no result. Look at its output."
+        )
+    failures = {rank: report["failures"] for rank, report in reports.items() if "failures" in report}
+    if ahead := [rank for rank, count in failures.items() if count > min(failures.values())]:
+        return MismatchError(
+            f"Ranks are out of step: on {name_ranks(ahead)} a call raised or was interrupted before it had "
+            "synced, and the loop went on. Let the error end the job, or catch it inside the loss function "
+            "and return None for the losses, so that every rank still takes part."
+        )
+    for part, fix in _FIXES.items():
+        if found := _differences(reports, part):
+            (subject, views), *others = found.items()
+            more = f" They also disagree on {listing(map(_Quoted, dict(others)), 4)}." if others else ""
+            told = _first_few([f"{view} on {name_ranks(ranks)}" for view, ranks in views.items()])
+            return MismatchError(f"Ranks disagree on {subject}: {told}.{more} {fix}")
+    if found := _differences(reports, "replicas"):
+        first, *rest = map(name_ranks, next(iter(found.values())).values())
+        values = _first_few([f"one value on {first}", *(f"another on {ranks}" for ranks in rest)])
+        return ReplicaError(
+            f"Replicas differ in {listing(map(_Quoted, found))}: {values}. Start from `gs.broadcast(model)`, "
+            "load a checkpoint on every rank, sync every gradient, and give every rank the same optimizer "
+            "and learning rate. A closure for L-BFGS must return the global loss, not this rank's: pass it "
+            "through `gs.all_mean`. Inputs that are meant to differ need a transform with `sync=False`."
+        )
+    return MismatchError(
+        f"Ranks disagree on this call, but only {name_ranks(reports)} reported in time. Look at the others' "
+        "output; `gs.check_replicas(params)` compares the parameters."
+    )
+
+
+def _first_few(parts: list[str]) -> str:
+    """The first few of `parts`, since a large job may have one for each rank."""
+    return ", ".join(parts if len(parts) <= 8 else [*parts[:8], "..."])
+
+
+class _Quoted(str):
+    """A name that is already quoted."""
+
+    __repr__ = str.__str__
+
+
+def _differences(reports: Mapping[int, Mapping[str, Any]], part: str) -> dict[str, dict[str, list[int]]]:
+    """For each subject of `part` that the ranks describe differently: each description, and who gave it."""
+    parts = {rank: report[part] for rank, report in reports.items() if part in report}
+    found = {}
+    for subject in dict.fromkeys(subject for described in parts.values() for subject in described):
+        views: dict[str, list[int]] = {}
+        for rank, described in parts.items():
+            views.setdefault(described.get(subject, "absent"), []).append(rank)
+        if len(views) > 1:
+            found[subject] = views
+    return dict(sorted(found.items(), key=lambda item: "absent" not in item[1]))  # What is missing, first.
