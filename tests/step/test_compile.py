@@ -1,6 +1,7 @@
 """`compile=True` gives the eager result, freezes nothing, and recompiles only when it must."""
 
 import collections
+import threading
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 import gradsync as gs
-from gradsync._step import compiled
+from gradsync._step import compiled, plan
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -349,3 +350,66 @@ def test_a_graph_that_comes_to_write_a_parameter(graphs):
     step(w, randn(2))
     with refused("in place"):
         step(w, w)
+
+
+def test_two_threads_each_get_their_own_gradient(monkeypatch):
+    from torch._dynamo.backends.debugging import aot_eager
+
+    meeting, results = threading.Barrier(1), {}
+
+    def meeting_after(*args):
+        graph = aot_eager(*args)
+        return lambda *inputs: (graph(*inputs), meeting.wait(30))[0]
+
+    def run(k):
+        results[k] = gs.grad(lambda w, k: (w * k).sum(), compile=True, sync=False)(
+            torch.ones(2), torch.tensor(k)
+        )
+
+    monkeypatch.setattr(compiled, "compile_graph", meeting_after)
+    run(1.0)
+    meeting, parse = threading.Barrier(2), compiled.parse
+    monkeypatch.setattr(compiled, "parse", lambda *args: (meeting.wait(30), parse(*args))[1])
+    threads = [threading.Thread(target=run, args=(k,)) for k in (2.0, 3.0)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert {k: grad.tolist() for k, grad in results.items()} == {k: [k, k] for k in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("when", ["compiling", "first run", "later run"])
+def test_running_out_of_memory_is_reported_as_it_is(monkeypatch, when):
+    from torch._dynamo.backends.debugging import aot_eager
+
+    events = []
+
+    def reach(event):
+        events.append(event)
+        if event == when:
+            raise torch.OutOfMemoryError("no room")
+
+    def backend(*args):
+        reach("compiling")
+        graph = aot_eager(*args)
+        return lambda *inputs: reach("later run" if "first run" in events else "first run") or graph(*inputs)
+
+    monkeypatch.setattr(compiled, "compile_graph", backend)
+    plan._planner.cache_clear()
+    step = gs.grad(lambda w: w.sin().sum(), compile=True)
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        [step(torch.ones(2)) for _ in range(2)]
+    assert events.count(when) == 1
+
+
+def test_a_captured_tensor_is_written_once(graphs):
+    seen, norm = torch.zeros(()), nn.BatchNorm1d(2).requires_grad_(False)
+
+    def fn(w, x):
+        seen.add_(1)
+        return norm(x * w).sum()
+
+    step, x = gs.grad(fn, compile=True, engine="autograd"), torch.tensor([[0.0, 0], [20, 20]])
+    step.explain(torch.ones(2), x)
+    step(torch.ones(2), x)
+    assert (seen, norm.num_batches_tracked, norm.running_mean.tolist()) == (1, 1, [1, 1])

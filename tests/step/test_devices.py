@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import gradsync as gs
 from gradsync._tree import scalars
@@ -65,6 +67,53 @@ def test_a_training_loop_and_the_collectives_on_meta(engine):
     model(x).sum().backward()
     gs.sync_grads(model)
     assert gs.all_mean({"a": gs.Mean(grads, x.sum()), "b": value, "c": x.long(), "d": 1})["d"].is_meta
+
+
+class StrictDevice(TorchDispatchMode):
+    """Holds meta tensors to the rules of MPS, which has no float64, and of CUDA, where a copy may block."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_meta]
+        assert all(x.dtype != torch.float64 for x in made), func
+        if made and func.overloadpacket.__name__ in ("_to_copy", "copy_", "_foreach_copy_"):
+            is_from_host = any(x.is_cpu for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+            assert not is_from_host or (kwargs or {}).get("non_blocking") or args[-1] is True, func
+        return result
+
+
+@pytest.mark.usefixtures("fake_world")
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"sync": False}], ids=str)
+@pytest.mark.parametrize("pieces", [None, 2])
+def test_a_float32_step_makes_no_float64_and_no_blocking_copy(engine, place, options, pieces):
+    """`place` is where the 0-d weights, counts, losses and loss scale are."""
+    half, three = torch.tensor(0.5, device=place), torch.tensor(3, device=place)
+
+    def fn(w, state, x):
+        y = w * x
+        losses = {"plain": y.mean(), "counted": gs.Mean(y.sin().sum(), three), "constant": half * 2}
+        return losses, {"mean": state["mean"] + y.detach().mean(), "rate": state["rate"] * 0.5}
+
+    scale = gs.LossScale(torch.tensor(8.0, device=place))
+    step = gs.value_and_grad(
+        fn, weights={"plain": half}, loss_scale=scale, has_state=True, engine=engine, **options
+    )
+    w, x = torch.ones(4, device="meta"), torch.ones(2, 4, device="meta")
+    state = {"mean": torch.zeros((), device="meta"), "rate": 1.0}
+    batch = gs.Microbatches.split(x, pieces) if pieces else x
+    step(w, state, batch)
+    with StrictDevice():
+        (values, _), grad = step(w, state, batch)
+    assert {(x.dtype, x.device.type) for x in (*values.values(), grad)} == {(torch.float32, "meta")}
+
+
+@pytest.mark.parametrize("size", [127, 128])
+def test_a_bfloat16_wire_is_warned_of_on_many_ranks(size, recwarn):
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    for _ in range(2):
+        gs.grad(lambda w: w.sum(), wire_dtype=torch.bfloat16)(torch.ones(2, device="meta"))
+    assert ["128 ranks" in str(warning.message) for warning in recwarn] == ([True] if size == 128 else [])
 
 
 def test_the_arithmetic_that_stays_on_the_device_equals_the_hosts(ranks):

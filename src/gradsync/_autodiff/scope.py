@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradsync._autodiff.interrupts import repair_if_interrupted
 from gradsync._torch.autograd import next_node_number
 from gradsync._torch.func import func_level
 
@@ -45,6 +46,7 @@ class Scope:
         return found
 
     def __enter__(self) -> "Scope":
+        repair_if_interrupted(self.exits.close)
         self.exits.enter_context(within((*active_scopes(), self)))
         return self
 

@@ -4,6 +4,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from gradsync._autodiff.interrupts import repair_if_interrupted
+
 
 class _Tracing(threading.local):
     """Not a ContextVar, which the compiler cannot read."""
@@ -22,6 +24,7 @@ class _Tracing(threading.local):
 
     @contextlib.contextmanager
     def _set(self, flag: str) -> Iterator[None]:
+        repair_if_interrupted(lambda: setattr(self, flag, False))
         setattr(self, flag, True)
         try:
             yield

@@ -13,6 +13,7 @@ answers for the call that recorded that node. It also lets `apply.call` pay only
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 
 from gradsync._autodiff.checkpoint import Restore, surroundings
+from gradsync._autodiff.interrupts import repair_if_interrupted
 from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.scope import Scope
 from gradsync._errors import UsageError
@@ -192,7 +194,9 @@ class ScopeCalls:
         if (listener := scope.state(ModuleCalls).before_first_call) is not None:
             listener(binding.module, binding.attributes)
         self.bindings.add(binding)
-        self._exits.callback(self._release, binding, binding.derived())
+        release = functools.partial(self._release, binding, binding.derived())
+        repair_if_interrupted(release)
+        self._exits.callback(release)
         for slot in binding.slots.values():
             if slot.attributes[slot.kind] is slot.own:
                 slot.attributes[slot.kind] = Lookup(slot.own, self)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from gradsync._autodiff.interrupts import run_with_repairs
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
 from gradsync._step.accumulator import Result
@@ -30,6 +31,9 @@ class Step:
         self._last_shape: ResultShape | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return run_with_repairs(lambda: self._call(args, kwargs))
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options = self._transform.options
         call, accumulator, result, shape = run_call(self._transform, args, kwargs, self._last_shape)
         self._last_shape = shape
@@ -58,7 +62,7 @@ class Step:
             assert step.explain(params).unreached == ("idle",)
             ```
         """
-        return explain(self._transform, args, kwargs)
+        return run_with_repairs(lambda: explain(self._transform, args, kwargs))
 
     def __repr__(self) -> str:
         return f"{self._transform.options.call}({getattr(self._transform.fn, '__name__', 'fn')})"

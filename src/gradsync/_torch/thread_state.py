@@ -1,0 +1,34 @@
+"""The modes that torch keeps for each thread, and that a transform changes while it runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def thread_state_restorer() -> Callable[[], None]:
+    """A function that puts this thread's modes back to what they are now."""
+    depth, modes = _C._functorch.get_dynamic_layer_stack_depth(), _C._len_torch_function_stack()
+    grad, forward_grad = _C.is_grad_enabled(), _C._is_fwd_grad_enabled()
+    multithreading, inplace = (
+        _C._is_multithreading_enabled(),
+        _C._functorch.get_inplace_requires_grad_allowed(),
+    )
+    refusal = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
+
+    def restore() -> None:
+        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while _C._len_torch_function_stack() > modes:
+            _C._pop_torch_function_stack()
+        _C._set_grad_enabled(grad)
+        _C._set_fwd_grad_enabled(forward_grad)
+        _C._set_multithreading_enabled(multithreading)
+        _C._functorch.set_inplace_requires_grad_allowed(inplace)
+        if refusal is None:
+            _C._autograd._saved_tensors_hooks_enable()
+        else:
+            _C._autograd._saved_tensors_hooks_disable(refusal, False)
+
+    return restore

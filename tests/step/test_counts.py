@@ -1,0 +1,175 @@
+"""Several counts in one gradient, and what a backward pass starts from."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import gradsync as gs
+from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn
+
+TASKS = 12
+
+
+def tasks(p, x, labelled, mean=gs.Mean):
+    errors = ((x @ p["trunk"]).tanh() @ p["heads"] - 1).square() * labelled
+    return [mean(errors[:, task].sum(), labelled[:, task].sum()) for task in range(TASKS)]
+
+
+@pytest.fixture
+def problem():
+    labelled = torch.rand(9, TASKS) > 0.5
+    labelled[:, 0], labelled[:5, 1] = False, False  # No rank has task 0, and rank 0 lacks task 1.
+    params, x = {"trunk": randn(3, 400), "heads": randn(400, TASKS) / 20}, randn(9, 3)
+
+    def plain(p):
+        return tasks(p, x, labelled, lambda total, count: total / count.clamp(min=1))
+
+    return params, (x, labelled), (plain(params), plain_grad(lambda p: sum(plain(p)), params))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_twelve_counts_take_one_backward_pass_and_one_gradient_on_the_wire(ranks, engine, problem, size):
+    params, batch, expected = problem
+
+    def work(world):
+        step = gs.value_and_grad(tasks, engine=engine)
+        step(params, *gs.shard(batch))
+        with counting() as ops:
+            result = step(params, *gs.shard(batch))
+        assert (ops["tanh_backward"], ops["allreduce_"]) == (1, 2)
+        assert ops["bytes"] < 1.1 * sum(x.nbytes for x in params.values())
+        return result
+
+    results = ranks(size, work)
+    assert_same_bits(results)
+    assert_exact(results[0], expected)
+
+
+def test_under_micro_batches_each_count_has_a_pass_but_one_gradient_is_sent(ranks, engine, problem):
+    params, batch, expected = problem
+
+    def work(world):
+        step = gs.value_and_grad(lambda p, batch: tasks(p, *batch), engine=engine)
+        mine = gs.shard(batch)
+        with counting() as ops:
+            result = step(params, gs.Microbatches.split(mine, 2) if world.rank else mine)
+        assert ops["allreduce_"] == 2
+        assert ops["bytes"] < 1.1 * sum(x.nbytes for x in params.values())
+        return result
+
+    assert_exact(ranks(2, work), [expected] * 2)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_loss_that_counts_nothing_keeps_its_nan_out_of_a_shared_pass(engine, sync):
+    def fn(w, keep):
+        h = w.tanh()
+        return h.sum(), gs.Mean.of((h * keep).sum() / keep.sum(), keep.sum())
+
+    w = randn(3)
+    values, grad = gs.value_and_grad(fn, engine=engine, sync=sync)(w, torch.zeros(3, dtype=F64))
+    assert_exact((values[1].item(), grad), (0.0, 1 - w.tanh().square()))
+
+
+class SideLoss(torch.autograd.Function):
+    """Returns `x`, and gives `side` the gradient 1, as mixture-of-experts code does."""
+
+    @staticmethod
+    def forward(x, side):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.new_ones(())
+
+
+@pytest.mark.parametrize(("second_count", "pieces"), [(False, None), (False, 2), (True, None)])
+def test_a_pass_starts_from_a_mean_however_the_loss_is_written(ranks, engine, second_count, pieces):
+    params, x = {"w": randn(3), "router": randn(3)}, randn(100, 3)
+    seeds = []
+
+    def errors(p, x):
+        y = SideLoss.apply(x @ p["w"], p["router"].square().sum())
+        y.register_hook(seeds.append) if y.requires_grad else None
+        return y
+
+    def work(world):
+        results = []
+        for mean in (
+            lambda y: y.mean(),
+            lambda y: gs.Mean(y.sum(), len(y)),
+            lambda y: gs.Mean.of(y.mean(), len(y)),
+        ):
+
+            def fn(p, x, mean=mean):
+                return mean(errors(p, x)), gs.Mean(0 * p["w"].sum(), 3) if second_count else None
+
+            mine = gs.Microbatches.split(gs.shard(x), pieces) if pieces else gs.shard(x)
+            results.append(gs.grad(fn, engine=engine)(params, mine))
+            assert_exact(seeds[-1].clone(), torch.full_like(seeds[-1], 1 / len(seeds[-1])))
+        return results
+
+    assert_exact(ranks(2, work), [[plain_grad(lambda p: errors(p, x).mean(), params)] * 3] * 2)
+
+
+class Gather(torch.autograd.Function):
+    """The differentiable all-gather that contrastive code often brings."""
+
+    @staticmethod
+    def forward(ctx, x):
+        parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, x)
+        return torch.stack(parts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(grad)
+        return grad[dist.get_rank()]
+
+
+def torchs_gather(x):
+    import warnings
+
+    from torch.distributed.nn.functional import all_gather
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return torch.stack(all_gather(x))
+
+
+@pytest.mark.parametrize("gather", [Gather.apply, torchs_gather], ids=["by hand", "torch's"])
+def test_a_collective_that_is_not_gradsyncs_with_uneven_counts(ranks, gather):
+    params, x, counts = {"w": randn(3, 3)}, randn(2, 3), (1, 3)
+
+    def loss(p, own, everyone):
+        return (everyone @ (own @ p["w"])).logsumexp(0)
+
+    def work(world):
+        def fn(p):
+            own = x[world.rank]
+            return gs.Mean.of(loss(p, own, gather(own @ p["w"])), counts[world.rank])
+
+        return gs.grad(fn, engine="autograd")(params)
+
+    expected = plain_grad(
+        lambda p: sum(n * loss(p, own, x @ p["w"]) for n, own in zip(counts, x, strict=True)) / 4, params
+    )
+    assert_exact(ranks(2, work), [expected] * 2)
+
+
+def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks):
+    def work(world):
+        def fn(w):
+            h = w * 2
+            h.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad)
+            return gs.Mean.of(h.sum(), 1 + world.rank)
+
+        with pytest.warns(gs.GradSyncWarning, match="collective during the backward pass"):
+            gs.grad(fn, engine="autograd")(torch.ones(2))
+
+    ranks(2, work)
