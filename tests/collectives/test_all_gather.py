@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 
 import gradsync as gs
 from gradsync._guard.channel import Channel
-from gradsync._guard.handshake import Handshake
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
 from tests.step.test_devices import fake_world  # noqa: F401
 
@@ -93,24 +92,27 @@ def test_gradients_through_padded_real_and_complex_rows(ranks, engine, second_or
 def test_rows_are_sent_once_and_new_numbers_of_them_need_no_handshake(ranks):
     def work(world):
         step = gs.grad(lambda w, rows: gs.all_gather(torch.ones(rows, 1024) * w).square().mean())
-        sent, handshakes = [], []
+        sent, waits = [], []
 
         def spy(patch, owner, name, note):
             original = getattr(owner, name)
             patch.setattr(owner, name, lambda self, *args: (note(*args), original(self, *args))[1])
 
-        for rows in range(1, 7):
-            step(torch.ones(()), rows + world.rank)
         with pytest.MonkeyPatch.context() as patch:
-            spy(patch, Handshake, "shake_hands", lambda *args: handshakes.append(args))
+            spy(patch, Channel, "_shake_hands", lambda *args: waits.append("for the ranks"))
+            spy(patch, Channel, "check_pending", lambda: waits.append("for the device"))
+            for rows in range(1, 7):
+                step(torch.ones(()), rows + world.rank)
+            assert "for the ranks" in waits
+            waits.clear()
             for name in "all_reduce", "all_gather", "reduce_scatter":
                 spy(patch, Channel, f"start_{name}", lambda flat, name=name: sent.append((name, flat.nbytes)))
             for rows in 20, 9:
                 step(torch.ones(()), rows)
-        return [(name, size // 4096) for name, size in sent if size >= 4096], len(handshakes)
+        return [(name, size // 4096) for name, size in sent if size >= 4096], waits
 
     large = [("all_gather", 20), ("reduce_scatter", 40), ("all_gather", 9), ("reduce_scatter", 18)]
-    assert ranks(2, work) == [(large, 0)] * 2
+    assert ranks(2, work) == [(large, [])] * 2
 
 
 def test_different_widths_name_pad_and_leave_the_ranks_in_step(ranks):

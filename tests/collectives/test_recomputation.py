@@ -184,3 +184,19 @@ def test_a_constant_derivative_inside_the_loss_adds_no_collective_to_the_backwar
     [(grads, sent), _], [(_, sent_directly), _] = ranks(2, work, gs.checkpoint), ranks(2, work, directly)
     assert sent == sent_directly
     assert_exact(grads, plain_grad(lambda p: loss(p, X, directly, alone) / 2, PARAMS))
+
+
+def test_a_second_attempt_on_one_rank_alone_replays_a_checkpoints_collectives(ranks):
+    def work(world):
+        def fn(p, x):
+            y = flat(p, x, gs.checkpoint, gs.all_sum)
+            names = gs.all_gather([str(world.rank)])
+            if world.rank:
+                torch.ones(()).requires_grad_()  # torch.func refuses this, so this rank runs fn again.
+            return gs.Mean(gs.all_gather(y).sin().sum() * len(names), len(x))
+
+        step = gs.grad(fn)
+        return [step(PARAMS, gs.shard(X)) for _ in range(2)]
+
+    expected = plain_grad(lambda p: rows(flat, p, X, directly, alone) * 2 * 2 / 7, PARAMS)
+    assert_exact(ranks(2, work), [[expected] * 2] * 2)

@@ -169,6 +169,17 @@ def test_gathering_under_plain_backward(ranks):
     assert_exact(ranks(2, work)[0], plain_grad(lambda p: (x @ p["w"]).logsumexp(0), {"w": w})["w"])
 
 
+@pytest.mark.parametrize("collective", [gs.all_sum, gs.all_gather])
+def test_plain_backward_through_different_collectives_of_one_shape_is_an_error(ranks, collective):
+    def work(world):
+        w = torch.ones(2, requires_grad=True)
+        results = [collective(w.sin()), collective(w.cos())]
+        with pytest.raises(gs.MismatchError, match="each one's result on every rank"):
+            results[world.rank].sum().backward()
+
+    ranks(2, work)
+
+
 def test_a_collective_of_constants_is_a_constant(ranks, engine):
     params, x, labels = {"w": randn(3, 2)}, randn(6, 3), torch.tensor([0, 0, 0, 0, 1, 1])
 

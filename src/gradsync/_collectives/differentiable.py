@@ -17,7 +17,7 @@ from gradsync._autodiff.collective_log import is_logging, send_once
 from gradsync._autodiff.scope import Scope, active_scopes
 from gradsync._autodiff.side_chains import open_chains
 from gradsync._autodiff.tracing import tracing
-from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece
+from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece, transpose_of
 from gradsync._errors import UsageError
 from gradsync._torch.func import at_level, func_level, is_tracked
 from gradsync._torch.functions import apply
@@ -101,7 +101,8 @@ def _send(
     def send() -> Reply:
         described = place(collective, scopes)
         with OutsideTransforms():
-            return operation(described, [value_of(x, collective.call) for x in tensors], flags)
+            reply = operation(described, [value_of(x, collective.call) for x in tensors], flags)
+        return reply._replace(vjp=transpose_of(collective.channel.calls, reply.vjp))
 
     return send_once(collective.call, send)
 

@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.scope import Phase, Scope
 from gradsync._guard.channel import Channel
 from gradsync._torch.autograd import next_node_number, running_node
-from gradsync._wire.tensors import Collective
+from gradsync._wire.tensors import Collective, Operation, Reply
 
 _node_numbers: weakref.WeakKeyDictionary[Channel, collections.deque[int]] = weakref.WeakKeyDictionary()
 """For each of a channel's latest forward collectives, the number of the first graph node after it."""
@@ -60,3 +61,17 @@ def in_piece(collective: Collective, scopes: Sequence[Scope]) -> Collective:
         call=f"{collective.call} in a piece of gs.Microbatches {advice}",
         options=(*collective.options, (f"the piece of gs.Microbatches {advice}", ", ".join(pieces))),
     )
+
+
+def transpose_of(exchange: int, vjp: Operation) -> Operation:
+    """`vjp`, for the channel's exchange of this number.
+
+    Outside a transform no tokens lead a pass through every collective, and the ranks might otherwise go back
+    through different ones of the same shape.
+    """
+    option = "the collective that this pass has reached (use each one's result on every rank)", str(exchange)
+
+    def send(collective: Collective, tensors: Sequence[Tensor], flags: Sequence[bool]) -> Reply:
+        return vjp(collective._replace(options=(*collective.options, option)), tensors, flags)
+
+    return send

@@ -99,11 +99,12 @@ _gather_derivatives = functools.partial(gather_rows, pad=0)
 def _scatter_rows(
     collective: Collective, tensors: Sequence[Tensor], flags: Sequence[bool], blocks: Mapping[str, _Block]
 ) -> Reply:
-    """The `Operation` that sums gathered tensors over the ranks, and gives each rank its own part."""
+    """The `Operation` that sums gathered tensors over the ranks, and gives each rank its own part.
+
+    The caller's `options` must make sure that all ranks have the `blocks` of the same gather.
+    """
     chosen = [blocks[name] for name in collective.names]
-    # Two gathers may differ in nothing but their sizes, and the ranks must be going back through the same.
-    sizes = ("the rows that were gathered", str([(sum(block.rows), block.shape) for block in chosen]))
-    header = _announce(collective._replace(options=(*collective.options, sizes)), tensors, [], flags)
+    header = _announce(collective, tensors, [], flags)
 
     dtype = widest_real(x.dtype for x in tensors)
     parts = [block.split(x.to_dense()) for block, x in zip(chosen, tensors, strict=True)]
@@ -134,7 +135,8 @@ def _announce(
         remarks=(*collective.remarks, *kinds),
     )
     reply = sum_with_flags(header, tables, flags)
-    collective.channel.check_pending()  # Under NCCL alone the header went by the GPU, which checks late.
+    if header.device.type != "cpu":  # Under NCCL alone it went by the GPU, whose checksum is read late.
+        collective.channel.check_pending()
     return reply
 
 
