@@ -54,11 +54,8 @@ def make_step(apply, scale):
                 "loss2": gs.Mean.of(F.mse_loss(predictions, targets), len(x)),
             }
 
-    # torch.func refuses an old-style Function, and the autograd engine runs it. With unused="none", AdamW
-    # leaves the first loss's parameters alone on a step that has no label.
-    return gs.value_and_grad(
-        losses, stop={"loss2": "a_ij"}, loss_scale=scale, unused="none", engine="autograd"
-    )
+    # With unused="none", AdamW leaves the first loss's parameters alone on a step that has no label.
+    return gs.value_and_grad(losses, stop={"loss2": "a_ij"}, loss_scale=scale, unused="none")
 
 
 def train(params, apply, batches):

@@ -3,8 +3,7 @@
 from collections.abc import Hashable
 
 from gradsync._autodiff.engines import Engine
-from gradsync._autodiff.ownership import Ownership
-from gradsync._errors import warn
+from gradsync._autodiff.ownership import Ownership, WarnOnce
 from gradsync._recent import keep_recent
 
 _WATCH_PERIOD = 101  # A prime, so that it comes to every phase of what fn does on every n-th step.
@@ -22,7 +21,7 @@ class EngineHistory:
         self.passed: dict[Hashable, None] = {}
         """The graphs that have passed the checks, known by their size and their losses."""
         self._runs_until_watch, self._events = 0, Ownership.events
-        self._warned: set[str] = set()
+        self.warnings = WarnOnce()
 
     def should_watch(self) -> bool:
         """Whether to follow each operator of the run that is about to start.
@@ -44,8 +43,3 @@ class EngineHistory:
         # A function whose graph is always new, such as an adaptive solver, must not always be watched.
         if len(self.passed) <= 8:
             self._runs_until_watch = 0
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)

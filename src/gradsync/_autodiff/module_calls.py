@@ -23,7 +23,7 @@ class ModuleCalls:
 
     def replaced(self) -> list[tuple[str, Tensor]]:
         """The modules' own parameters for which tracked leaves stood in, under each of their names."""
-        found = []
+        found: list[tuple[str, Tensor]] = []
         for module, params in self.trees:
             own = dict(module.named_parameters(remove_duplicate=False))
             replaced = {id(own[name]) for name, x in params.items() if name in own and is_tracked(x)}

@@ -28,6 +28,15 @@ from gradsync._tree.distributed import is_distributed
 CALL_AGAIN = "Call `gs.functional` again after changing the module, and use the new `params`."
 
 
+class WarnOnce(set[str]):
+    """The subjects that have had their warning."""
+
+    def give(self, message: str, subject: str = "") -> None:
+        if (subject or message) not in self:
+            self.add(subject or message)
+            warn(message)
+
+
 class _Copy(NamedTuple):
     """A leaf outside the module's memory, at which a gradient was taken."""
 
@@ -61,8 +70,8 @@ class Ownership:
         """The addresses of the latest tree that was shared or differentiated."""
         self._frozen: dict[int, str] = {}
         """The leaves of that tree, by address, whose parameters were frozen."""
-        self._is_stepped = False
-        """Whether `gs.optimizer` has moved that tree away from the module."""
+        self._is_behind = False
+        """Whether that tree is known to have left the module, as after `gs.optimizer` moves it."""
         self._takes_grads = False
         self._copy: _Copy | None = None
         """The first copy that was differentiated since the last `assign_grads`."""
@@ -70,39 +79,46 @@ class Ownership:
         self._was_shared = False
         """Whether the module's own memory was differentiated since the last `assign_grads`."""
         self._was_left_behind = False
-        self._warned: set[str] = set()
-
-    def warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warn(message)
+        self.warnings = WarnOnce()
 
     def share(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
         """A tree with `names` now shares the module's memory."""
         self._see(parameters)
         self._tree = {name: self._addresses[name] for name in names if self._addresses[name]}
         self._storages.update(parameters[name].untyped_storage() for name in self._tree)
-        self._is_stepped, self._frozen, self.always_frozen = False, {}, None
+        self._is_behind, self._frozen, self.always_frozen = False, {}, None
+
+    def start_as_copy(self, parameters: Mapping[str, Tensor], edited: Iterable[str]) -> None:
+        """The module is a copy, and shares memory with no tree. `edited` is the original's `edits`."""
+        self._see(parameters)
+        self._addresses.update(dict.fromkeys(self._addresses.keys() & edited, -1))
+        self._is_behind = True
+
+    def edits(self, parameters: Mapping[str, Tensor]) -> set[str]:
+        """The parameters that have other memory than when last seen, or were written while left behind."""
+        own = list(parameters.values())
+        now = dict(zip(parameters, addresses(own), strict=True))
+        if now == self._addresses and not (self._is_behind and write_counts(own) != self._writes):
+            return set()
+        edited = {name for name in now.keys() | self._addresses if now.get(name) != self._addresses.get(name)}
+        if self._is_behind:
+            counts = dict(zip(self._addresses, self._writes, strict=True))
+            edited.update(name for name, x in parameters.items() if write_count(x) != counts.get(name))
+        return edited
 
     def check_edits(self, parameters: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> None:
         """Warn if the module was given values that `params` lacks, since it was last seen."""
-        own = list(parameters.values())
-        now = dict(zip(parameters, addresses(own), strict=True))
-        if now == self._addresses and not (self._is_stepped and write_counts(own) != self._writes):
-            self.parameters = parameters
+        known, edited, self.parameters = self._addresses, self.edits(parameters), parameters
+        if not edited:
             return
-        edited = {name for name, address in self._addresses.items() if now.get(name) != address}
-        if self._is_stepped:
-            counts = dict(zip(self._addresses, self._writes, strict=True))
-            edited.update(name for name, x in parameters.items() if write_count(x) != counts.get(name))
         self._see(parameters)
-        names = [name for name in parameters if name in edited and name in params and now[name]]
+        names = [name for name in params if name in edited and name in known and self._addresses[name]]
         if lost := [name for name in names if not _has_values(params[name], parameters[name])]:
-            self.warn_once(
-                "apart",
+            self.warnings.give(
                 f"The module's {listing(lost, 3)} changed after gs.functional, but `params` still has other "
                 f"values, so the change has no effect. {CALL_AGAIN} To put values into the module for "
                 "sampling, use `gs.assign_params`.",
+                subject="apart",
             )
 
     def note_gradient(self, tracked: Mapping[str, Tensor]) -> None:
@@ -113,7 +129,7 @@ class Ownership:
         frozen = set(self._frozen.values())
         self.always_frozen = frozen if self.always_frozen is None else frozen & self.always_frozen
         if tree.items() <= self._addresses.items():
-            self._was_shared, self._is_stepped = True, False
+            self._was_shared, self._is_behind = True, False
         elif self._copy is None:
             name, leaf = next(
                 p for p in zip(tree, leaves, strict=True) if tree[p[0]] != self._addresses[p[0]]
@@ -127,7 +143,7 @@ class Ownership:
         """Warn if the gradients come from a tree that does not follow the module's optimizer."""
         copy, earlier, known, writes = self._copy, self._earlier_copy, self._addresses, self._writes
         was_shared, self._was_shared, self.always_frozen = self._was_shared, False, None
-        self._earlier_copy, self._copy, self._takes_grads, self._is_stepped = copy, None, True, False
+        self._earlier_copy, self._copy, self._takes_grads, self._is_behind = copy, None, True, False
         self._see(parameters)
         # A compiled step does not run `apply`, so only this check sees the module get other memory.
         stale = [name for name in self._tree if known.get(name) != self._addresses.get(name)]
@@ -136,11 +152,11 @@ class Ownership:
             if storage in self._storages or (stood_still and writes != self._writes):
                 stale.append(copy.name)
         if stale:
-            self.warn_once(
-                "apart",
+            self.warnings.give(
                 f"These gradients were taken at a {stale[0]!r} that does not share memory with the module's, "
                 "so it will not follow the optimizer and the loss will not move. `params` is a copy, or the "
                 f"module was since moved, cast or pointed at other values. {CALL_AGAIN}",
+                subject="apart",
             )
 
     @property
@@ -152,18 +168,18 @@ class Ownership:
         """`gs.optimizer` is moving the leaves at these addresses."""
         if not self._tree or not all(self._tree.values()) or not grads.keys() >= set(self._tree.values()):
             return
-        if not self._is_stepped and not (in_place and self._tree.items() <= self._addresses.items()):
-            self._is_stepped = True
+        if not self._is_behind and not (in_place and self._tree.items() <= self._addresses.items()):
+            self._is_behind = True
             self._announce()
             self._writes = write_counts(list(self.parameters.values()))
-        if "frozen" in self._warned:
+        if "frozen" in self.warnings:
             return
         frozen = {name: grads[address] for address, name in self._frozen.items()}
         if names := [name for name, grad in frozen.items() if grad is not None and _is_nonzero(grad)]:
-            self.warn_once(
-                "frozen",
+            self.warnings.give(
                 f"The module's {listing(names, 3)} was frozen after gs.functional, but it is still in "
                 f"`params`, so the optimizer keeps training it. {CALL_AGAIN}",
+                subject="frozen",
             )
 
     def check_direct_use(self, used: Mapping[int, bool]) -> None:
@@ -173,16 +189,16 @@ class Ownership:
         looks like a perturbed one, so in that case a use under `no_grad` counts as a reference model.
         """
         seems_behind = not self._takes_grads and not self._tree.items() <= self._addresses.items()
-        if not self._is_stepped and not seems_behind:
+        if not self._is_behind and not seems_behind:
             return
         pairs = ((name, id(x)) for name, x in self.parameters.items() if self._addresses[name])
-        names = [n for n, key in pairs if n in self._tree and key in used and (self._is_stepped or used[key])]
+        names = [n for n, key in pairs if n in self._tree and key in used and (self._is_behind or used[key])]
         if names:
-            self.warn_once(
-                "behind",
+            self.warnings.give(
                 f"The loss uses {listing(names, 3)} directly from a module that still has its old values, "
                 "since only `params` has been updated. Call `apply(params, ...)` in place of the module, or "
                 "bring it up to date with `gs.assign_params`.",
+                subject="behind",
             )
 
     def _announce(self) -> None:

@@ -27,7 +27,7 @@ from gradsync._autodiff.graph import nodes_since, user_function_name
 from gradsync._autodiff.history import EngineHistory
 from gradsync._autodiff.injection import finding_injections
 from gradsync._autodiff.module_calls import ModuleCalls
-from gradsync._autodiff.ownership import addresses, check_direct_use
+from gradsync._autodiff.ownership import addresses, check_direct_use, ownership_of
 from gradsync._autodiff.reentry import refusing_reentry
 from gradsync._autodiff.refusals import Refusal, advising, reason_to_leave_func, refusing_torch_collectives
 from gradsync._autodiff.rollback import Rollback
@@ -205,7 +205,7 @@ class _Run:
     def _inspect(self) -> None:
         """The checks that the forward pass allows. The expensive ones run only for a new graph."""
         task, losses = self._task, self._task.losses_of(self.result)
-        self._graph: Hashable = self.scope.level, self._size, *losses
+        self._graph: Hashable = self.scope.level, self._size, task.is_scaled, *losses
         self._losses = list(losses.values())
         self._is_new = not self.keeps_graph and self._graph not in self._history.passed
         self._nodes: list[Node] = nodes_since(self.scope.first_node, self._losses) if self._is_new else []
@@ -244,4 +244,6 @@ class _Run:
                 self._watch, self.scope, replicated, batch.tensors, history.is_automatic
             )
         for message in self.warnings:
-            history.warn_once(message)
+            # Functions with the same code share a history, and each of their modules deserves its warning.
+            trees = self.scope.state(ModuleCalls).trees
+            (ownership_of(trees[0][0]) if trees else history).warnings.give(message)

@@ -92,13 +92,9 @@ class Watch(TorchFunctionMode):
                 if storage is not None and storage not in storages:
                     self._made[storage] = sources
             for storage, before, after in zip(storages, counts, write_counts(plain), strict=True):
-                if name in _SYNCING and storage in self._made:
-                    self._made[storage] = frozenset()
-                elif name in _SYNCING and storage in self.writes:
-                    self.writes[storage] = frozenset()
-                elif storage is not None and before != after:
+                if storage is not None and (before != after or name in _SYNCING):
                     table = self._made if storage in self._made else self.writes
-                    table[storage] = sources - {storage}
+                    table[storage] = frozenset() if name in _SYNCING else sources - {storage}
             if func == _SET_DATA and storages[0] not in self._made and storages[1] is not None:
                 self._made.pop(storages[1], None)  # An outside tensor has taken this memory over.
                 self.writes[storages[1]] = sources - {storages[0]}

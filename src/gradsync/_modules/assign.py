@@ -46,10 +46,10 @@ def assign_grads(
     was_frozen = {id(own.get(name)) for name in ownership.always_frozen or ()}
     trainable = [(x, grad) for x, grad in pairs if x.requires_grad and id(x) not in was_frozen]
     if pairs and not trainable and not ownership.takes_grads:
-        ownership.warn_once(
-            "frozen",
+        ownership.warnings.give(
             "All the parameters given to gs.assign_grads are frozen, so none gets a gradient. To train "
             "them, call `module.requires_grad_(True)`.",
+            subject="frozen",
         )
     ownership.note_assigned_grads(own)
     with torch.no_grad():

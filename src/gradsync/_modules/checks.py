@@ -61,10 +61,10 @@ def with_hooks(
         return params
     stand_ins = {name: x for name, x in tracked.items() if x is not own[name]}
     if names := [name for name in stand_ins if has_accumulation_hooks(own[name])]:
-        ownership.warn_once(
-            "hooks",
+        ownership.warnings.give(
             f"The module's {listing(names, 3)} has a post-accumulate-grad hook, which will not run, since a "
             "transform accumulates nothing into `.grad`. Do that work on the gradients that it returns.",
+            subject="hooks",
         )
     hooked = {name: x for name, x in stand_ins.items() if tensor_hooks(own[name])}
     if scope is None:  # Nothing would take the hooks off the caller's tensors again, so they go on views.

@@ -1,5 +1,6 @@
 """Modules as pure functions of their parameters."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -88,8 +89,17 @@ class _Caller:
         self._module, self._names, self._state_names = module, names, set(state_names)
         self._binding: Binding | None = Binding(module)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_binding": None}
+    def __getstate__(self) -> tuple[dict[str, Any], set[str]]:
+        edited = ownership_of(self._module).edits(dict(self._module.named_parameters()))
+        return vars(self) | {"_binding": None}, edited
+
+    def __setstate__(self, state: tuple[dict[str, Any], set[str]]) -> None:
+        vars(self).update(state[0])
+        with contextlib.suppress(AttributeError):  # A module that holds its own `apply` is still being built.
+            own, ownership = dict(self._module.named_parameters()), ownership_of(self._module)
+            ownership.handed_out.update(self._names)
+            if not ownership.parameters:
+                ownership.start_as_copy(own, state[1])
 
     def _prepare(self, params: Tensors) -> tuple[Binding, Mapping[str, Tensor], ScopeCalls | None]:
         """Check `params` against the module as it is now. Within a transform, once is enough for a tree."""
@@ -136,11 +146,11 @@ class _Caller:
             is_outside = torch.is_grad_enabled() and not is_nested()
             output = without_torch_checkpoints(lambda: fn(self._module)) if is_outside else fn(self._module)
         if names := call.replaced_parameters():
-            ownership_of(self._module).warn_once(
-                "replaced",
+            ownership_of(self._module).warnings.give(
                 f"The module's forward pass assigns the parameter {listing(names, 3)}, which lasts only "
                 "until `apply` returns. Create parameters before gs.functional, and keep a value that "
                 "`forward` updates in a buffer, with `gs.functional_with_state`.",
+                subject="replaced",
             )
         return output
 
@@ -230,8 +240,8 @@ def _check_complete(ownership: Ownership, params: Tensors) -> None:
         return
     names = [name for name, x in own.items() if x.requires_grad and name not in params]
     if names := [name for name in names if name not in ownership.handed_out]:
-        ownership.warn_once(
-            "incomplete",
+        ownership.warnings.give(
             f"The module's {listing(names, 3)} was added or unfrozen after gs.functional, so it is not in "
             f"`params` and gets no gradient. {CALL_AGAIN}",
+            subject="incomplete",
         )

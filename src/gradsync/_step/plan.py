@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradsync._autodiff.recording import EngineHistory
+from gradsync._autodiff.history import EngineHistory
 from gradsync._errors import warn
 from gradsync._guard.manifest import Manifest
 from gradsync._recent import keep_recent

@@ -1,0 +1,266 @@
+"""`engine="auto"`: what torch.func refuses runs under plain autograd, as if it had run only once."""
+
+import concurrent.futures
+import random
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch import nn
+
+import gradsync as gs
+from gradsync._autodiff.refusals import advising
+from tests.modules.test_functional import moved
+from tests.reference import assert_exact, counting, module_grads, plain_grad, randn, refused
+
+
+def needs_autograd(x):
+    """`x`, by a way that torch.func refuses."""
+    return x * torch.ones((), dtype=x.dtype).requires_grad_()
+
+
+def retained(w):
+    h = w.sin()
+    h.retain_grad()
+    return h.sum()
+
+
+def packed(w):
+    rows = nn.utils.rnn.pack_padded_sequence(w.reshape(3, 2, 1), [3, 2])
+    return nn.utils.rnn.pad_packed_sequence(rows)[0].square().sum()
+
+
+def on_a_thread(w):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, w).result().sum() + w.sum()
+
+
+def swallowing(w):
+    try:
+        return (w * w.data).sum()
+    except RuntimeError:
+        return w.sum()
+
+
+OUTSIDE = torch.ones(6, dtype=torch.float64, requires_grad=True)
+
+
+def by_an_outside_tensor(w):
+    [slope] = torch.autograd.grad(
+        (w * OUTSIDE).sin().sum(), OUTSIDE, create_graph=True, materialize_grads=True
+    )
+    return slope.square().sum()
+
+
+def ctc(w):
+    return F.ctc_loss(w.reshape(3, 1, 2).log_softmax(2), torch.ones(1, 1, dtype=torch.long), [3], [1])
+
+
+@pytest.mark.parametrize("fn", [retained, packed, ctc, on_a_thread, swallowing, by_an_outside_tensor])
+def test_the_default_gives_plain_autograds_gradient(fn):
+    params, step = {"w": randn(6)}, gs.grad(fn)
+    for _ in range(2):
+        assert_exact(step(params["w"]), plain_grad(lambda p: fn(p["w"]), params)["w"])
+
+
+def test_the_choice_is_remembered_and_explained():
+    runs = threading.Semaphore(0)
+
+    def fn(w):
+        runs.release()
+        return needs_autograd(w)
+
+    for _ in range(3):
+        gs.grad(fn)(torch.ones(()))
+    assert sum(iter(lambda: runs.acquire(blocking=False), False)) == 4
+    assert "autograd, since torch.func refuses `requires_grad_()`" in str(gs.grad(fn).explain(torch.ones(())))
+    assert "Engine: func" in str(gs.grad(lambda w: w.sin()).explain(torch.ones(())))
+
+
+@pytest.mark.parametrize("first_refusal", [0, 3])
+def test_random_numbers_and_the_batch_are_those_of_one_run(first_refusal):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * self.calls
+
+    def run(engine):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        model = Counting(3, 3).double()
+        params, apply = gs.functional(model)
+
+        def loss(p, batch, box, is_refused):
+            box.items.append(1)
+            noise = random.random() + np.random.rand() + len(box.items)
+            y = F.dropout(apply(p, batch.pop("x"))) * noise
+            return (needs_autograd(y) if is_refused else y).sum()
+
+        step, box = gs.grad(loss, engine=engine), types.SimpleNamespace(items=[])
+        grads = [step(params, {"x": randn(4, 3)}, box, n >= first_refusal) for n in range(5)]
+        return grads, torch.rand(1), model.calls
+
+    assert_exact(run("auto"), run("autograd"))
+
+
+def test_what_the_first_run_left_in_closures_and_modules_is_undone():
+    class Experts(nn.Linear):
+        def forward(self, x):
+            self.side_losses.append(self.weight.square().sum())
+            return super().forward(x)
+
+    model, count, generator = Experts(3, 1).double(), 0, torch.Generator().manual_seed(3)
+    model.side_losses, total = [], torch.zeros(2)
+    params, apply = gs.functional(model)
+
+    def loss(p):
+        nonlocal count
+        count += 1
+        y = apply(p, torch.randn(3, dtype=torch.float64, generator=generator)).sum()
+        torch._foreach_add_([total], 1)
+        return needs_autograd(y) + sum(model.side_losses)
+
+    assert_exact(gs.grad(loss)(params)["weight"], randn(3, seed=3) + 2 * params["weight"])
+    assert (count, total.tolist()) == (1, [1, 1])
+
+
+def test_what_cannot_be_undone_is_told():
+    batches = iter([1.0, 2.0])
+    with pytest.warns(gs.GradSyncWarning, match="second time.*iterator"):
+        gs.grad(lambda w: needs_autograd(w * next(batches)))(torch.ones(()))
+
+    kept = []
+    step = gs.grad(lambda w, late: (kept.append(2 * w), needs_autograd(w) if late else w)[1])
+    step(torch.ones(()), False)
+    with pytest.warns(gs.GradSyncWarning, match="second time.*stored twice"):
+        step(torch.ones(()), True)
+
+
+def test_the_users_own_error_is_not_retried_and_a_failure_is_not_remembered():
+    failures = threading.Semaphore(1)
+
+    def fn(w, size):
+        if failures.acquire(blocking=False):
+            raise RuntimeError("bad batch")
+        return w @ torch.ones(size)
+
+    step = gs.grad(fn)
+    with pytest.raises(RuntimeError, match="bad batch"):
+        step(torch.ones(2), 2)
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        step(torch.ones(2), 3)
+    assert "Engine: func" in str(step.explain(torch.ones(2), 2))
+
+
+@pytest.mark.parametrize("inner", ["auto", "autograd"])
+def test_enclosing_transforms_follow(inner):
+    slope = gs.grad(lambda w: needs_autograd(w) ** 3, sync=False, engine=inner)
+    assert gs.grad(slope)(torch.tensor(2.0)) == 12
+    with refused('engine="autograd"'):
+        gs.grad(slope, engine="func")(torch.tensor(2.0))
+
+
+def test_one_rank_falls_back_alone_and_sends_nothing_twice(ranks):
+    x, w = randn(4, 3), randn(3)
+
+    def work(world):
+        def loss(w):
+            h = gs.shard(x) @ w
+            centred = h - gs.all_mean(h.mean())
+            return (needs_autograd(centred) if world.rank else centred).pow(4).mean()
+
+        with counting() as counts:
+            grad = gs.grad(loss)(w)
+        return grad, counts["allreduce_"]
+
+    (first, sent), (second, also_sent) = ranks(2, work)
+    expected = plain_grad(lambda p: (x @ p["w"] - (x @ p["w"]).mean()).pow(4).mean(), {"w": w})["w"]
+    assert_exact([first, second], [expected, expected])
+    assert sent == also_sent
+
+
+def test_torchs_own_collectives_are_sent_once_even_on_a_later_step(ranks):
+    def work(world):
+        def loss(w, is_late):
+            count = torch.ones(()) + world.rank
+            if is_late:
+                dist.all_reduce(count)
+            return (needs_autograd(w) if is_late and world.rank else w) * count
+
+        step = gs.grad(loss)
+        return [step(torch.ones(()), is_late).item() for is_late in (False, False, True, True)]
+
+    assert ranks(2, work) == [[1.5, 1.5, 3, 3]] * 2
+
+
+def test_apply_on_a_thread_that_was_already_running():
+    model, x = nn.Linear(3, 1).double(), randn(3)
+    params, apply = gs.functional(model)
+    params, twin = moved(model, params)
+    twin(x).backward()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+
+        def loss(p):
+            return pool.submit(apply, p, x).result().sum()
+
+        assert_exact(gs.grad(loss)(params), module_grads(twin))
+        with refused("worker thread"):
+            gs.grad(loss, engine="func")(params)
+
+
+def test_a_tag_on_a_worker_thread_is_told(engine):
+    def loss(w):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return gs.tag(w, "t") * w * pool.submit(gs.tag, w, "t").result()
+
+    with pytest.warns(gs.GradSyncWarning, match="started a thread.*'t'"):
+        gs.grad(loss, stop={"loss": "t"}, engine=engine)(torch.ones(()))
+
+
+def test_evaluating_an_input_gradient_names_the_fix():
+    def force(w):
+        x = torch.ones(2, requires_grad=True)
+        return torch.autograd.grad((w * x).sum(), x)[0].sum()
+
+    with refused("gs.evaluate", "torch.enable_grad()"):
+        gs.evaluate(force)(torch.ones(2))
+    assert gs.evaluate(torch.enable_grad()(force))(torch.ones(2)) == 2
+
+
+def test_a_derivative_inside_torchs_checkpoint_stays_on_this_thread(monkeypatch):
+    """On an accelerator, autograd moves a pass to another thread unless told not to. This stands in."""
+    grad = torch.autograd.grad
+
+    def threaded(*args, **kwargs):
+        if not torch.autograd.is_multithreading_enabled():
+            return grad(*args, **kwargs)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(grad, *args, **kwargs).result()
+
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)).double(), randn(4, 3)
+    params, apply = gs.functional(model)
+    params, twin = moved(model, params)
+
+    def penalty(m):
+        slope = torch.utils.checkpoint.checkpoint(gs.penalties.input_grad, m, x, use_reentrant=False)
+        return slope.square().sum()
+
+    gs.penalties.input_grad(twin, x).square().sum().backward()
+    monkeypatch.setattr(torch.autograd, "grad", threaded)
+    assert_exact(gs.grad(lambda p: apply.call(p, penalty))(params), module_grads(twin))
+
+
+def test_the_advice_for_cudnn_matches_torchs_words():
+    said = (
+        "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not supported for "
+        "CuDNN RNNs due to limitations in the CuDNN API."
+    )
+    with refused("cudnn.flags(enabled=False)"), advising():
+        raise NotImplementedError(said)
