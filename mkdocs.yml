@@ -12,6 +12,7 @@ nav:
       - losses.md
       - batches.md
       - modules.md
+      - state.md
       - derivatives.md
       - precision.md
       - optimizers.md
