@@ -38,26 +38,29 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
     # Whatever may raise on the source alone comes before the ranks commit to the copies.
     data = _pickled({name: leaves[index] for name, index in others.items()}) if channel.rank == src else b""
     described = {name: _describe(leaves[index]) for name, index in positions.items()}
-    meet(channel, f"gs.broadcast(src={src})", described, {})
-
-    with torch.no_grad():
-        for index, value in zip(
-            tensors, copy_tensors(channel, [leaves[i] for i in tensors], src), strict=True
-        ):
-            own = leaves[index]
-            if own.layout != torch.strided:
-                value = value.to(own.device).to_sparse(layout=own.layout)
-                leaves[index] = own.copy_(value) if in_place else value
-            elif not in_place:
-                leaves[index] = torch.empty_like(own).copy_(value)
-            elif channel.rank != src:
-                _unexpanded(own, own).copy_(_unexpanded(value, own))
-    if others:
-        received = copy_bytes(channel, data, src)
-        if channel.rank != src:
-            for name, other in pickle.loads(received).items():
-                leaves[others[name]] = other
+    with channel.reserved(), torch.no_grad():
+        meet(channel, f"gs.broadcast(src={src})", described, {})
+        values = copy_tensors(channel, [leaves[index] for index in tensors], src)
+        for index, value in zip(tensors, values, strict=True):
+            leaves[index] = _received(leaves[index], value, in_place, is_source=channel.rank == src)
+        if others:
+            data = bytes(copy_bytes(channel, data, src))
+    if others and channel.rank != src:
+        for name, other in pickle.loads(data).items():
+            leaves[others[name]] = other
     return structure.unflatten(leaves)
+
+
+def _received(own: Tensor, value: Tensor, in_place: bool, is_source: bool) -> Tensor:
+    """The source's `value` with the device, layout and strides of `own`, and with `in_place` its memory."""
+    if own.layout != torch.strided:
+        value = value.to(own.device).to_sparse(layout=own.layout)
+        return own.copy_(value) if in_place else value
+    if not in_place:
+        return torch.empty_like(own).copy_(value)
+    if not is_source:
+        _unexpanded(own, own).copy_(_unexpanded(value, own))
+    return own
 
 
 def check_tree(tree: Tree, channel: Channel) -> None:

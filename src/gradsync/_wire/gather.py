@@ -67,21 +67,13 @@ def gather_rows(
     tables = [torch.zeros(channel.size, x.ndim, dtype=torch.int64, device="cpu") for x in tensors]
     for table, x in zip(tables, tensors, strict=True):
         table[channel.rank] = torch.tensor(x.shape, device="cpu")
-    header = _announce(collective, tensors, tables, flags)
-    blocks = [_Block(table.tolist(), channel.rank) for table in header.tensors]
-    for name, block, x in zip(collective.names, blocks, tensors, strict=True):
-        _check_widths(name, block, x.dtype, pad)
-
-    lengths = [block.numel * x.element_size() for block, x in zip(blocks, tensors, strict=True)]
-    rooms = [length + -length % _ALIGNMENT for length in lengths]
-    share = torch.zeros(sum(rooms), dtype=torch.uint8, device=collective.device)
-    for block, x, room in zip(blocks, tensors, share.split_with_sizes(rooms), strict=True):
-        if block.numel:
-            slot = room.view(x.dtype)[: block.numel].view(block.shape)
-            if pad and len(block.widths) > 1:
-                slot.fill_(pad)
-            block.own_part(slot).copy_(x.to_dense())
-    shares = channel.start_all_gather(share).wait() if len(share) else share.view(channel.size, 0)
+    with channel.reserved():
+        header = _announce(collective, tensors, tables, flags)
+        blocks = [_Block(table.tolist(), channel.rank) for table in header.tensors]
+        for name, block, x in zip(collective.names, blocks, tensors, strict=True):
+            _check_widths(name, block, x.dtype, pad)
+        share, rooms = _packed(blocks, tensors, pad, collective.device)
+        shares = channel.start_all_gather(share).wait() if len(share) else share.view(channel.size, 0)
 
     results = [
         block.join(room.view(x.dtype)[:, : block.numel]).to(x.device)
@@ -96,6 +88,22 @@ def gather_rows(
 _gather_derivatives = functools.partial(gather_rows, pad=0)
 
 
+def _packed(
+    blocks: Sequence[_Block], tensors: Sequence[Tensor], pad: float | None, device: torch.device
+) -> tuple[Tensor, list[int]]:
+    """This rank's share as bytes, and how many of them each block takes."""
+    lengths = [block.numel * x.element_size() for block, x in zip(blocks, tensors, strict=True)]
+    rooms = [length + -length % _ALIGNMENT for length in lengths]
+    share = torch.zeros(sum(rooms), dtype=torch.uint8, device=device)
+    for block, x, room in zip(blocks, tensors, share.split_with_sizes(rooms), strict=True):
+        if block.numel:
+            slot = room.view(x.dtype)[: block.numel].view(block.shape)
+            if pad and len(block.widths) > 1:
+                slot.fill_(pad)
+            block.own_part(slot).copy_(x.to_dense())
+    return share, rooms
+
+
 def _scatter_rows(
     collective: Collective, tensors: Sequence[Tensor], flags: Sequence[bool], blocks: Mapping[str, _Block]
 ) -> Reply:
@@ -104,13 +112,13 @@ def _scatter_rows(
     The caller's `options` must make sure that all ranks have the `blocks` of the same gather.
     """
     chosen = [blocks[name] for name in collective.names]
-    header = _announce(collective, tensors, [], flags)
-
     dtype = widest_real(x.dtype for x in tensors)
     parts = [block.split(x.to_dense()) for block, x in zip(chosen, tensors, strict=True)]
     parts = [torch.view_as_real(x.resolve_conj()).flatten(1) if x.is_complex() else x for x in parts]
     flat = torch.cat([part.to(collective.device, dtype) for part in parts], 1).flatten()
-    share = collective.channel.start_reduce_scatter(flat).wait() if len(flat) else flat
+    with collective.channel.reserved():
+        header = _announce(collective, tensors, [], flags)
+        share = collective.channel.start_reduce_scatter(flat).wait() if len(flat) else flat
 
     results = []
     for block, x, part in zip(
