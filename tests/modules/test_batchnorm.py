@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.checkpoint import checkpoint
 
 import gradsync as gs
-from tests.reference import assert_exact, assert_same_bits, counting, module_grads, randn, refused
+from tests.reference import assert_exact, assert_same_bits, counting, module_grads, plain_grad, randn, refused
 
 SHARDS = [(5, 3), (4, 1, 3), (0, 6, 2)]
 
@@ -354,3 +355,124 @@ def test_micro_batches_normalise_each_piece_over_the_ranks(ranks, engine):
     loss = sum(model(x).square().mean() for x in pieces) / 2
     loss.backward()
     assert_exact(ranks(3, work)[0], (loss.detach(), module_grads(model), dict(model.named_buffers())))
+
+
+CHECKPOINTS = {"gradsync": gs.checkpoint, "torch": functools.partial(checkpoint, use_reentrant=False)}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("shards", [(8,), (4, 1, 3)])
+def test_a_checkpoint_under_plain_backward_moves_the_buffers_once(ranks, kind, shards):
+    x = randn(8, 3)
+
+    def work(world):
+        model = gs.sync_batchnorm(network())
+        (CHECKPOINTS[kind](model, rows_of(x, shards, world.rank)).square().sum() / 8).backward()
+        return gs.all_sum(module_grads(model)), dict(model.named_buffers())
+
+    assert_exact(ranks(len(shards), work)[0], plain_step(network(), x)[1:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine"), [("gradsync", "func"), ("gradsync", "autograd"), ("torch", "autograd")]
+)
+def test_a_checkpoint_that_closes_over_a_layer_and_its_input(ranks, kind, engine):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = (
+                    CHECKPOINTS[kind](lambda layer=layer, x=x: layer(x))
+                    if dist.is_initialized()
+                    else layer(x)
+                )
+            return x
+
+    check_against_one_process(ranks, lambda: Checkpointed(*network()), (4, 1, 3), engine=engine)
+
+
+def test_raw_input_frozen_layers_and_an_activation_in_place(ranks, engine):
+    def make():
+        frozen = nn.BatchNorm1d(3).requires_grad_(False)
+        return nn.Sequential(frozen, nn.ReLU(True), nn.BatchNorm1d(3), nn.ReLU(True), network()).double()
+
+    check_against_one_process(ranks, make, (0, 6, 2), engine=engine)
+
+
+def test_a_layer_that_a_loss_does_not_reach_stays_cut_and_one_that_a_single_rank_uses_does_not(ranks, engine):
+    x, shards, w = randn(8, 3), (4, 1, 3), {"dead": torch.zeros(3).double(), "live": randn(3)}
+
+    def losses(norm, w, x, is_used):
+        norm(x * w["dead"].sqrt())  # Its slope is infinite, so a gradient of zeros would become NaN.
+        y = norm((x * w["live"]).sin())
+        return y[:4].exp().sum() if is_used else None
+
+    def work(world):
+        norm = gs.sync_batchnorm(nn.BatchNorm1d(3, affine=False, track_running_stats=False))
+        step = gs.grad(functools.partial(losses, norm), engine=engine)
+        return step(w, rows_of(x, shards, world.rank), world.rank == 0)
+
+    norm = nn.BatchNorm1d(3, affine=False, track_running_stats=False)
+    assert_exact(ranks(3, work)[1], plain_grad(lambda w: losses(norm, w, x, True) / 3, w))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_hessian_vector_product_by_forward_mode(ranks):
+    x, model = randn(8, 3), network(track_running_stats=False)
+    params = {name: p.detach() for name, p in model.named_parameters()}
+    vector = {name: torch.randn_like(p) for name, p in params.items()}
+
+    def product(model, x):
+        def loss(params):
+            return torch.func.functional_call(model, params, x).square().sum()
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # torch scripts its forward-mode formulas.
+            return torch.func.jvp(torch.func.grad(loss), (params,), (vector,))[1]
+
+    def work(world):
+        return gs.all_sum(product(gs.sync_batchnorm(model), rows_of(x, (4, 1, 3), world.rank)))
+
+    torch.testing.assert_close(ranks(3, work)[0], product(model, x), rtol=1e-9, atol=1e-9)
+
+
+def test_verify_overlap_and_a_pass_that_only_gathers_statistics(ranks):
+    x, model = randn(7, 3), network()
+
+    def work(world):
+        params, state, apply = gs.functional_with_state(gs.sync_batchnorm(model))
+
+        def loss(params, state, x):
+            y, state = apply(params, state, x)
+            return gs.Mean(y.square().sum(), len(x)), state
+
+        assert gs.verify(gs.grad(loss, has_state=True, overlap=True), params, state, x).ok
+        with torch.inference_mode():
+            model(gs.shard(x))
+        return dict(model.named_buffers())
+
+    assert_exact(ranks(2, work)[0], plain_step(model, x)[2])
+
+
+def test_compiling_is_refused_and_so_are_unequal_numbers_of_pieces(ranks):
+    def work(world):
+        x = randn(4, 3)
+        with refused("gs.sync_batchnorm", "compile=False"):
+            synced_steps(network(), [x], compile=True)
+        with pytest.raises(gs.MismatchError, match="Microbatches.*pieces"):
+            synced_steps(network(), [gs.Microbatches([x] * (1 + world.rank))])
+
+    ranks(2, work)
+
+
+def test_a_module_under_torch_compile_stays_synced(ranks):
+    x = randn(8, 3)
+
+    def work(world):
+        model = gs.sync_batchnorm(network())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch.compile warns of its own internals.
+            y = torch.compile(model, backend="aot_eager")(rows_of(x, (5, 3), world.rank))
+        (y.square().sum() / 8).backward()
+        return gs.all_sum(module_grads(model)), dict(model.named_buffers())
+
+    assert_exact(ranks(2, work)[0], plain_step(network(), x)[1:])

@@ -220,6 +220,16 @@ def test_a_python_float_is_as_precise_as_the_parameters(ranks):
     assert ranks(2, work) == [(1e8 + 1, torch.float32)] * 2
 
 
+def test_half_precision_under_autocast_and_an_old_leaf_that_requires_grad(ranks):
+    def work(world):
+        old = [torch.ones(2, dtype=torch.float16), torch.ones(2, requires_grad=True)]
+        with torch.autocast("cpu"):
+            new = updated(old, lambda state: [x + 1 for x in state], {"*": "sum"})
+        return [(x.tolist(), x.requires_grad) for x in new]
+
+    assert ranks(2, work) == [[([3, 3], False)] * 2] * 2
+
+
 def test_the_narrower_glob_wins_in_either_order(ranks):
     rules = {"*": "sum", "a.*": "max", "a.y": "local", "b": "min"}
 

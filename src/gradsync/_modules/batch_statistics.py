@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gradsync._autodiff.scope import active_scopes
-from gradsync._collectives.differentiable import Link, apply_chained, check_place, send_values, value_of
+from gradsync._collectives.differentiable import Link, apply_chained, send_values, value_of
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._torch.batchnorm import fused_channel_sums
@@ -33,14 +33,13 @@ class Statistics(NamedTuple):
 
     mean: Tensor
     variance: Tensor
-    count: Tensor
+    size: Tensor
 
 
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, channel: Channel, name: str
 ) -> tuple[Tensor, Statistics]:
     """BatchNorm of `x` over all ranks, and the statistics that it used. Messages call the layer `name`."""
-    check_place(CALL)
     dtype, scopes = torch.promote_types(x.dtype, torch.float32), active_scopes()
     # Each input passes through an operator, which is where `gs.checkpoint` sees what a function uses.
     x = x.to(x.dtype)
@@ -54,7 +53,7 @@ def normalize(
     reply, [is_wanted] = send_values(collective, [table], [is_wanted], scopes)
     with OutsideTransforms():
         statistics = _combined(reply.tensors[0])
-        if _values_per_channel(x) <= 1 and is_free_to_read(table) and statistics.count.tolist() == 1:
+        if _values_per_channel(x) <= 1 and is_free_to_read(table) and statistics.size[None].tolist() == [1]:
             raise UsageError(
                 f"All ranks together gave {name} one value for each channel, which has no variance. Drop a "
                 "last batch of one row, or call `module.eval()`."
@@ -69,9 +68,9 @@ def normalize(
 def update_running(mean: Tensor, variance: Tensor, batch: Statistics, momentum: float | Tensor) -> None:
     """Move the running statistics towards the batch's, as torch does. An empty batch leaves them alone."""
     with OutsideTransforms():
-        degrees_of_freedom = batch.count - 1
+        degrees_of_freedom = batch.size - 1
         has_variance = degrees_of_freedom.clamp(0, 1)
-        unbiased = batch.variance * (batch.count / degrees_of_freedom.clamp(min=1))
+        unbiased = batch.variance * (batch.size / degrees_of_freedom.clamp(min=1))
     step = (has_variance * momentum).to(mean.dtype)
     mean.lerp_(batch.mean.to(mean.dtype), step)
     variance.lerp_(unbiased.to(variance.dtype), step)
@@ -142,7 +141,7 @@ class _Normalize(torch.autograd.Function):
 
         [total] = layer.link.send_gradients([of_moments], [(moments.shape, moments.dtype, moments.device)])
         if total is not None and ctx.needs_input_grad[1]:
-            of_mean, of_variance = (total / layer.statistics.count.clamp(min=1)).unbind()
+            of_mean, of_variance = (total / layer.statistics.size.clamp(min=1)).unbind()
             of_x = _affine(x, mean, 2 * of_variance, of_mean)
             if grad is not None:
                 of_x.addcmul_(grad, _per_channel(scale, x))
@@ -157,7 +156,7 @@ class _Normalize(torch.autograd.Function):
             for tangent, like in zip(tangents, (x, weight, weight), strict=False)
         )
         sums, products = _channel_sums(of_x, x, mean)
-        own = torch.stack([sums, 2 * products]) / layer.statistics.count.clamp(min=1)
+        own = torch.stack([sums, 2 * products]) / layer.statistics.size.clamp(min=1)
         [of_moments] = layer.link.send_tangents([own], [(own.shape, own.dtype, own.device)])
 
         inverse_std = (variance + layer.eps).rsqrt()

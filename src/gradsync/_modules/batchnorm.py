@@ -6,17 +6,19 @@ the one that it had, as under `torch.nn.utils.parametrize`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from gradsync._collectives.differentiable import check_place
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._modules.batch_statistics import CALL, normalize, update_running
+from gradsync._torch.autograd import running_node
 from gradsync._torch.batchnorm import BatchNorm, check_dimensions
 from gradsync._transport.world import Group, default_group
 
@@ -54,7 +56,8 @@ def sync_batchnorm(module: _M, *, group: Group = None) -> _M:
     for name, layer in named.items():
         if isinstance(layer, BatchNorm):
             if not isinstance(layer, _Synced):
-                layer.__class__ = _synced_class(type(layer))
+                original: type = type(layer)
+                layer.__class__ = _synced_class(original)
             own_group = layer.process_group if isinstance(layer, nn.SyncBatchNorm) else None
             vars(layer)["_peers"] = _Peers(name, group or own_group)
     return module
@@ -118,7 +121,8 @@ class _Synced(BatchNorm):
         if self.training and not self.track_running_stats:
             mean = variance = None
         elif self.training and mean is not None and (batches := self.num_batches_tracked) is not None:
-            batches.add_(1)
+            if not _is_recomputing():
+                batches.add_(1)
             if self.momentum is None:
                 momentum = 1 / batches.to(torch.promote_types(mean.dtype, torch.float32))
         return _batch_norm(
@@ -159,14 +163,19 @@ class _Redirect(TorchFunctionMode):
 
 
 @functools.cache
-def _synced_class(original: type[BatchNorm]) -> type[BatchNorm]:
+def _synced_class(original: type) -> type[BatchNorm]:
     mixin = _SyncedSubclass if _has_own_forward(original) else _Synced
     return type(f"Synced{original.__name__}", (mixin, original), {"_original_class": original})
 
 
-def _new_layer(original: type[BatchNorm]) -> BatchNorm:
+def _new_layer(original: type) -> BatchNorm:
     """An empty converted layer. Pickles refer to this function and to `_Peers`, so their names must stay."""
     return object.__new__(_synced_class(original))
+
+
+def _is_recomputing() -> bool:
+    """Whether a checkpoint is running the layer again, for a batch that its buffers have already seen."""
+    return running_node() is not None
 
 
 def _batch_norm(
@@ -181,8 +190,17 @@ def _batch_norm(
     eps: float,
 ) -> Tensor:
     """`F.batch_norm` over the rows of all `peers`. The momentum may be a tensor, and is then never read."""
-    if not training or ((channel := peers.channel()).size == 1 and not isinstance(momentum, Tensor)):
-        return F.batch_norm(input, running_mean, running_var, weight, bias, training, float(momentum), eps)
+    if not training:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if torch.compiler.is_dynamo_compiling():  # Tracing the collective would give dozens of graph breaks.
+        eager = torch.compiler.disable(_batch_norm)
+        return cast(Tensor, eager(peers, input, running_mean, running_var, weight, bias, True, momentum, eps))
+    check_place(CALL)
+    if running_mean is not None and running_var is not None and _is_recomputing():
+        running_mean, running_var = running_mean.clone(), running_var.clone()
+    channel = peers.channel()
+    if channel.size == 1 and not isinstance(momentum, Tensor):
+        return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
     output, statistics = normalize(input, weight, bias, eps, channel, peers.name)
     if running_mean is not None and running_var is not None:
         update_running(running_mean, running_var, statistics, momentum)

@@ -66,7 +66,7 @@ class StateLayout:
         self.leaves = {"reduce_state, which must be the same on every rank": f"{{{stated}}}"}
         """What the ranks must agree on, by the names that messages give it."""
         for i in in_order:
-            self.leaves[f"the state's {signature.name(i)}"] = str(specs.get(i, "not sent"))
+            self.leaves[f"the state's {signature.name(i)}"] = _describe(specs.get(i))
 
 
 _layout_of = functools.lru_cache(maxsize=64)(StateLayout)
@@ -109,11 +109,12 @@ class StateTransfer:
     def write(self, segment: Tensor, has_data: bool) -> None:
         """Fill the state's segment of the buffer. `has_data` says whether this rank had a piece."""
         layout, outgoing = self.layout, []
-        self._vectors = [group.join([self._sent[i] for i in indices]) for group, indices in layout.groups]
-        for (group, indices), vector in zip(layout.groups, self._vectors, strict=True):
-            outgoing += group.send(
-                Contribution(vector, [self._old[i] for i in indices], self._channel.rank, has_data)
-            )
+        # An old leaf may require grad, and a CPU's autocast refuses to join the other half-precision dtype.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self._vectors = [group.join([self._sent[i] for i in indices]) for group, indices in layout.groups]
+            for (group, indices), new in zip(layout.groups, self._vectors, strict=True):
+                old = [self._old[index] for index in indices]
+                outgoing += group.send(Contribution(new, old, self._channel.rank, has_data))
         layout.values.write(layout.values.views(segment), outgoing)
         watched = [self._sent[index] for index in layout.watched] if has_data else None
         layout.check.write(segment[layout.values.size :], watched, self._channel, self._caller)
@@ -128,6 +129,11 @@ class StateTransfer:
                 leaves[index] = leaf
         layout.check.read(segment[layout.values.size :], self._channel, self._caller)
         return self._structure.unflatten(leaves)
+
+
+def _describe(spec: Spec | None) -> str:
+    """A leaf's device decides its group, so the ranks must agree on that too."""
+    return "not sent" if spec is None else f"{spec.device.type} {spec}"
 
 
 def _as_tensor(leaf: Any, real: torch.dtype, device: torch.device) -> Any:
