@@ -458,7 +458,7 @@ def test_compiling_is_refused_and_so_are_unequal_numbers_of_pieces(ranks):
         x = randn(4, 3)
         with refused("gs.sync_batchnorm", "compile=False"):
             synced_steps(network(), [x], compile=True)
-        with pytest.raises(gs.MismatchError, match="Microbatches.*pieces"):
+        with pytest.raises(gs.MismatchError, match=r"Microbatches.*pieces"):
             synced_steps(network(), [gs.Microbatches([x] * (1 + world.rank))])
 
     ranks(2, work)

@@ -91,7 +91,7 @@ class StateTransfer:
         self._caller, self._channel = caller, channel
         self._leaves, self._structure = flatten(new)
         named = reductions_of(rules, self._structure.paths)
-        self._sent = [
+        self._sent: list[Any] = [
             None if how == "local" else _as_tensor(leaf, dtype, device)
             for leaf, how in zip(self._leaves, named, strict=True)
         ]
