@@ -142,6 +142,38 @@ def test_a_state_stored_by_the_first_release_is_distributed_and_continues(ranks)
     ranks(2, on_rank)
 
 
+def test_training_on_the_librarys_own_shards_equals_one_process(ranks):
+    """The run is distributed after its first step, state and all."""
+
+    def losses(params, batch):
+        hidden = torch.tanh(batch @ params["w"]) * params["scale"]
+        return {
+            name: gs.Mean((hidden @ params["head"] - y).square().sum(), len(batch))
+            for name, y in [("a", 1), ("b", -2)]
+        }
+
+    def run(world=None):
+        torch.manual_seed(0)
+        shapes, results = {"w": (5, 2), "head": (2, 1), "scale": (1, 1)}, []
+        for cls in (optim.AdamW, optim.Adafactor, optim.Muon, optim.ASGD):
+            params = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+            opt, rule, batch = gs.optimizer(cls, lr=0.1), gs.rules.DBMTL(), torch.randn(7, 5).double()
+            opt_state, rule_state = opt.init(params), rule.init(["a", "b"])
+            for step in range(3):
+                if world and step == 1:
+                    params, opt_state, rule_state = gs.distribute((params, opt_state, rule_state))
+                values, jac = gs.value_and_jacobian(losses)(params, gs.shard(batch))
+                grads, rule_state = rule.step(jac, values, rule_state)
+                grads = gs.clip_by_global_norm(grads, 0.5)
+                params, opt_state = opt.step(
+                    params, grads, opt_state, skip=~gs.all_finite(grads), donate=True
+                )
+            results.append((gs.replicate((params, opt_state, rule_state)), gs.replicate(jac).gram()))
+        return results
+
+    assert_close(ranks(3, run), [run()] * 3)
+
+
 def test_what_would_go_wrong_is_told(ranks):
     def on_rank(world):
         class Homemade(optim.SGD):

@@ -3,6 +3,7 @@
 For a small model, going through an instance, its `.grad`s and its `state` takes longer than the arithmetic.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from gradsync._optim.recipe import Leaf, Recipe, build
+from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
 from gradsync._torch.optim import fused_adam
 
@@ -26,11 +27,9 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
     batches: dict[tuple[int, torch.dtype, torch.device], list[Leaf]] = {}
     for leaf in leaves:
         batches.setdefault((leaf.group, leaf.param.dtype, leaf.param.device), []).append(leaf)
-    # An instance over one leaf of each batch checks the hyperparameters, and fills in their defaults.
-    groups = [{**recipe.overrides[batch[0].group], "params": [batch[0].param]} for batch in batches.values()]
-    recipe.scale_rates(build(recipe.cls, groups, {**recipe.hyper, **recipe.step_hyper}))
-
-    for group, batch in zip(groups, batches.values(), strict=True):
+    for (index, _, _), batch in batches.items():
+        group = {**_defaults(recipe.cls), **recipe.hyper, **recipe.step_hyper, **recipe.overrides[index]}
+        recipe.scale_rate(group)
         first, (beta1, beta2) = batch[0].param, group["betas"]
         if not first.is_cpu:
             for leaf in batch:
@@ -50,6 +49,11 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
         for foreach, part in [(group["foreach"], batch)] if has_tensors else _by_foreach(group, batch):
             with torch.no_grad():
                 adam(*_columns(recipe, group, part), foreach=foreach, **settings)
+
+
+@functools.cache
+def _defaults(cls: Any) -> dict[str, Any]:
+    return dict(cls([torch.empty(0)]).defaults)
 
 
 def _by_foreach(group: dict[str, Any], batch: list[Leaf]) -> list[tuple[bool | None, list[Leaf]]]:

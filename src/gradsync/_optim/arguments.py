@@ -33,8 +33,8 @@ def check_class(cls: object) -> None:
         )
 
 
-def check_names(cls: type, hyper: Mapping[str, Any]) -> None:
-    """Raise on a hyperparameter that `cls` lacks, which torch ignores in a group."""
+def check_hyper(cls: type[Optimizer], hyper: Mapping[str, Any]) -> None:
+    """Raise on a hyperparameter that `cls` lacks, or on a wrong value. torch checks neither in a group."""
     names = argument_names(cls)
     if names is not None and (unknown := [name for name in hyper if name not in names]):
         raise UsageError(
@@ -43,11 +43,6 @@ def check_names(cls: type, hyper: Mapping[str, Any]) -> None:
         )
     if hyper.get("differentiable"):
         raise UsageError("The results of opt.step hold no graph, so leave out differentiable=True.")
-
-
-def check_hyper(cls: type[Optimizer], hyper: Mapping[str, Any]) -> None:
-    """Raise on a wrong name or value. torch checks only the constructor's values, and not a group's."""
-    check_names(cls, hyper)
     if is_builtin(cls):
         build(cls, [{"params": [torch.empty(1, 1)]}], hyper)
 

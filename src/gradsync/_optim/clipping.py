@@ -12,7 +12,7 @@ from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
 from gradsync._torch.func import func_level
 from gradsync._torch.optim import multiply_each, norm_each
-from gradsync._tree.distributed import Placement, has_distributed, like, local_of, placement_of, sharding_of
+from gradsync._tree.distributed import Placement, like, local_of, placement_of, sharding_of, whole_of
 from gradsync._tree.leaves import is_inexact, name_leaf, reject_hidden_tensors, widened
 from gradsync._tree.structure import Structure, Tree, flatten
 
@@ -127,27 +127,26 @@ class _Batch(NamedTuple):
 
 def _batches(leaves: Sequence[Any], structure: Structure) -> list[_Batch]:
     """The floating and complex leaves, by kind."""
+    placements = {}
     if set(map(type, leaves)) != {Tensor}:
         reject_hidden_tensors(leaves, structure, "the tree")
-    placements = {}
-    if has_distributed(leaves):
-        for index, (leaf, path) in enumerate(zip(leaves, structure.paths, strict=True)):
-            placements[index] = placement_of(leaf, name_leaf(path, "the tree"))
+        for index, path in enumerate(structure.paths):
+            placements[index] = placement_of(leaves[index], name_leaf(path, "the tree"))
     kinds: dict[tuple[torch.dtype, torch.device, bool, Placement | None], list[int]] = {}
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
-            kinds.setdefault((leaf.dtype, leaf.device, leaf.is_sparse, placements.get(index)), []).append(
-                index
-            )
+            kind = (leaf.dtype, leaf.device, leaf.is_sparse, placements.get(index))
+            kinds.setdefault(kind, []).append(index)
     batches = []
     for kind, indices in kinds.items():
         members = [leaves[index] for index in indices]
         if is_inexact(members[0]):
-            is_tracked = func_level() > 0 or (
-                torch.is_grad_enabled() and any(x.requires_grad for x in members)
-            )
-            batches.append(_Batch(*kind, indices, members, is_tracked))
+            batches.append(_Batch(*kind, indices, members, _is_tracked(members)))
     return batches
+
+
+def _is_tracked(tensors: Sequence[Tensor]) -> bool:
+    return func_level() > 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def _norm(batches: Sequence[_Batch], call: str) -> Tensor:
@@ -160,7 +159,7 @@ def _norm(batches: Sequence[_Batch], call: str) -> Tensor:
     for batch in batches:
         dtype = torch.float32 if batch.dtype.to_real().itemsize < 4 else None
         if batch.is_tracked:  # The all-reduce records no graph, so shards are gathered, one leaf at a time.
-            leaves = (x.full_tensor() if batch.placement else x for x in batch.leaves)  # type: ignore[attr-defined]
+            leaves = map(whole_of, batch.leaves)
             norms = [torch.linalg.vector_norm(batch.as_real([leaf])[0], dtype=dtype) for leaf in leaves]
             parts = whole
         else:

@@ -10,7 +10,7 @@ from gradsync._autodiff.ownership import note_update
 from gradsync._autodiff.scope import is_differentiated
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._optim import sharded, third_party
-from gradsync._optim.arguments import check_class, check_hyper, check_names
+from gradsync._optim.arguments import check_class, check_hyper
 from gradsync._optim.groups import Groups
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.skipping import check_skip, step_unless
@@ -129,17 +129,17 @@ class Optimizer:
             )
         check_skip(skip)
         if hyper:
-            check_names(self._cls, hyper)
+            check_hyper(self._cls, {**self._hyper, **hyper})
         values, paths, structure = _flatten(params, "the parameters")
         grad_leaves = _aligned(grads, paths)
         leaves = self._leaves(paths, values, grad_leaves, opt_state)
-        moving = [leaf for leaf in leaves.values() if leaf.grad is not None]
         recipe, new_state = self._recipe(hyper, lr_scale), dict(opt_state)
         if donate:
             _reject_shared(leaves.values())
         note_update([values[index] for index in leaves], [leaf.grad for leaf in leaves.values()], donate)
 
-        if has_distributed(values) or has_distributed(grad_leaves):
+        moving = [leaf for leaf in leaves.values() if leaf.grad is not None]
+        if has_distributed([*values, *grad_leaves]):
             sharded.step(skip, recipe, list(leaves.values()), donate)
         elif is_builtin(self._cls):
             step_unless(skip, recipe, moving, donate)

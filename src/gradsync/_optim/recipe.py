@@ -38,11 +38,10 @@ class Recipe(NamedTuple):
         """What the user chose for the hyperparameter `name` in `group`; `None` if nothing."""
         return self.overrides[group].get(name, self.step_hyper.get(name, self.hyper.get(name)))
 
-    def scale_rates(self, instance: Optimizer) -> None:
-        """Multiply each group's learning rate by `lr_scale`, as a scheduler would."""
+    def scale_rate(self, group: dict[str, Any]) -> None:
+        """Multiply the learning rate of one of torch's parameter groups by `lr_scale`."""
         if isinstance(self.lr_scale, Tensor) or self.lr_scale != 1:
-            for group in instance.param_groups:
-                group["lr"] = group["lr"] * self.lr_scale
+            group["lr"] = group["lr"] * self.lr_scale
 
 
 def build(cls: type[Optimizer], groups: list[dict[str, Any]], hyper: Mapping[str, Any]) -> Optimizer:

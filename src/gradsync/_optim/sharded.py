@@ -5,7 +5,6 @@ nothing is sent. Muon and Adafactor need a whole matrix: for them, each leaf is 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Adafactor, Muon
@@ -22,6 +21,7 @@ from gradsync._tree.distributed import (
     own_rows,
     placement_of,
     sharding_of,
+    whole_of,
 )
 
 
@@ -55,7 +55,7 @@ def step(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Leaf], don
         _take_results(leaf, plain, like)
 
     for leaf in gathered:
-        whole = _as_plain(leaf, _whole)
+        whole = _as_plain(leaf, whole_of)
         step_unless(skip, recipe, [whole], donate=False)
         old_param, old_state = leaf.param, leaf.state
         _take_results(leaf, whole, _cut_like)
@@ -102,7 +102,7 @@ def _as_plain(leaf: Leaf, unwrap: Callable[[Tensor], Tensor]) -> Leaf:
     state = dict(leaf.state)
     for name, value in leaf.state.items():
         if is_distributed(value):
-            state[name] = unwrap(value) if is_like_param(name) else _whole(value)
+            state[name] = unwrap(value) if is_like_param(name) else whole_of(value)
     if is_distributed(leaf.state.get("step")):  # `gs.distribute` has moved it to the mesh's device.
         state["step"] = state["step"].cpu()
     return Leaf(leaf.path, unwrap(leaf.param), unwrap(leaf.grad), state, leaf.group)
@@ -118,8 +118,3 @@ def _take_results(leaf: Leaf, plain: Leaf, wrap: Callable[[Tensor, Tensor], Tens
 
 def _cut_like(whole: Tensor, param: Tensor) -> Tensor:
     return like(own_rows(whole, placement_of(param)).clone(), param)
-
-
-def _whole(leaf: Any) -> Tensor:
-    whole: Tensor = leaf.detach().full_tensor()
-    return whole

@@ -151,7 +151,7 @@ class _Instance:
         recipe = self._recipe
         for index, group in self._groups.items():
             group.update({name: recipe.setting(index, name) for name in recipe.step_hyper if name in group})
-        recipe.scale_rates(self.optimizer)
+            recipe.scale_rate(group)
 
     def step(self) -> None:
         groups = self._groups

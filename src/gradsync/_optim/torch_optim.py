@@ -34,11 +34,11 @@ def _step_instance(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | N
         leaf.param = leaf.param.detach()  # The caller's tensor keeps its own `.grad`.
     cls, groups = recipe.cls, _param_groups(recipe, leaves)
     instance = build(cls, [group for group, _ in groups], {**recipe.hyper, **recipe.step_hyper})
-    recipe.scale_rates(instance)
     if found_inf is not None:
         vars(instance)["found_inf"] = found_inf
     states = []
     for group, members in groups:
+        recipe.scale_rate(group)
         is_fused = group.get("fused")
         counts_on_device = bool(is_fused or group.get("capturable") or cls is ASGD)
         writes_grads = cls is SGD and group["nesterov"] and not is_fused
@@ -82,21 +82,20 @@ def _param_groups(recipe: Recipe, leaves: Sequence[Leaf]) -> list[tuple[dict[str
     ]
 
 
+@torch.no_grad()
 def _copy(leaves: Sequence[Leaf]) -> None:
-    """Point each leaf at copies of its parameter and state. On a device, one kernel makes many copies."""
+    """Point each leaf at copies of its parameter and state. On an accelerator, one kernel makes many."""
     pending: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
 
-    def copy(tensor: Tensor) -> Tensor:
-        if tensor.is_cpu or tensor.is_sparse:
-            return tensor.clone()
+    def copy_later(tensor: Tensor) -> Tensor:
         targets, sources = pending.setdefault((tensor.device, tensor.dtype), ([], []))
         targets.append(torch.empty_like(tensor))
         sources.append(tensor)
         return targets[-1]
 
-    with torch.no_grad():
-        for leaf in leaves:
-            leaf.param = copy(leaf.param)
-            leaf.state = {name: copy(x) if isinstance(x, Tensor) else x for name, x in leaf.state.items()}
-        for targets, sources in pending.values():
-            copy_each(targets, sources)
+    for leaf in leaves:
+        copy = Tensor.clone if leaf.param.is_cpu else copy_later
+        leaf.param = copy(leaf.param)
+        leaf.state = {name: x if x is None else copy(x) for name, x in leaf.state.items()}
+    for targets, sources in pending.values():
+        copy_each(targets, sources)

@@ -79,6 +79,11 @@ def local_of(leaf: Tensor) -> Tensor:
     return local.detach()
 
 
+def whole_of(leaf: Tensor) -> Tensor:
+    """All of a distributed leaf, by torch's own differentiable all-gather. Other leaves pass."""
+    return leaf.full_tensor() if is_distributed(leaf) else leaf  # type: ignore[attr-defined]
+
+
 def like(local: Tensor, leaf: Tensor) -> Tensor:
     """The inverse of `local_of`: `local`, which has the dtype of `leaf`, placed as `leaf` is."""
     return dtensor_like(local, leaf) if is_distributed(leaf) else local

@@ -16,9 +16,8 @@ State: TypeAlias = dict[str, Any]
 def sorted_names(names: Iterable[str | int]) -> list[str]:
     """`names` as strings, in the order of a Jacobian's."""
     given = [] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
-    if not all(isinstance(name, str | int) for name in given) or not 0 < len({*map(str, given)}) == len(
-        given
-    ):
+    are_names = all(isinstance(name, str | int) for name in given)
+    if not (given and are_names and len(set(map(str, given))) == len(given)):
         raise UsageError(
             f"Found names={names!r}. Pass a list with each loss's name once, such as `jac.names`."
         )
