@@ -66,13 +66,17 @@ class Transfer:
 class Transport:
     """The collectives of one process group, on contiguous 1-D tensors. Without a group, a world of one."""
 
+    skips_group_of_one = True
+    """`make gpu-check` turns this off, so that one GPU is enough to run every call to NCCL."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = (lambda: None) if group is None else weakref.ref(group)
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self._sends = group is not None and (self.size > 1 or not self.skips_group_of_one)
         config = "" if group is None else dist.get_backend_config(group)
         self._backends = dict(pair.partition(":")[::2] for pair in config.split(","))
         # torch's fake group runs a program for its shapes alone, so no peer will ever answer.
-        self.has_peers = self.size > 1 and "fake" not in config
+        self.has_peers = self._sends and "fake" not in config
         self.destroying_waits = any(name != "gloo" for name in self._backends.values())
         """Whether destroying the group waits for other ranks to do the same, as NCCL's does."""
         # torch's debugging wrapper waits for the peers before it even starts a collective.
@@ -93,17 +97,17 @@ class Transport:
 
     def all_reduce(self, flat: Tensor) -> Transfer:
         """Sum `flat` over the ranks, in place."""
-        works = [dist.all_reduce(flat, group=self.group(), async_op=True)] if self.size > 1 else []
+        works = [dist.all_reduce(flat, group=self.group(), async_op=True)] if self._sends else []
         return Transfer(works, lambda: flat, self.is_queued(flat))
 
     def broadcast(self, flat: Tensor, src: int) -> Transfer:
         """Overwrite `flat` with that of the group's rank `src`."""
-        works = [self._broadcast(flat, src)] if self.size > 1 else []
+        works = [self._broadcast(flat, src)] if self._sends else []
         return Transfer(works, lambda: flat, self.is_queued(flat))
 
     def reduce_scatter(self, flat: Tensor) -> Transfer:
         """Cut `flat` into a part for each rank. The result is the sum of all the parts for this one."""
-        if self.size == 1 or not flat.numel():
+        if not self._sends or not flat.numel():
             return Transfer([], flat.clone, self.is_queued(flat))
         if self._uses_gloo(flat):  # Its own reduce-scatter takes more than twice as long.
             parts = torch.empty_like(flat)
@@ -118,7 +122,7 @@ class Transport:
     def all_gather(self, flat: Tensor) -> Transfer:
         """The result has every rank's `flat` as a row. It travels as bytes, so any dtype will do."""
         rows = flat.new_empty(self.size, flat.numel())
-        if self.size == 1 or not flat.numel():
+        if not self._sends or not flat.numel():
             rows.copy_(flat)
             works = []
         elif self._uses_gloo(flat):  # Its own all-gather takes three times as long.
