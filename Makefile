@@ -1,11 +1,14 @@
 PYTHON ?= python3
-VENV ?= .venv
+# The package accepts torch 2.11 and later. `make test TORCH=2.11.0` tests one in an environment of its own.
+PINNED_TORCH := 2.13.0
+TORCH ?= $(PINNED_TORCH)
+VENV ?= $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,build/torch-$(TORCH))
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench gpu-check
 
 demo: $(VENV)/.examples
 	$(TORCHRUN) examples/two_losses.py
@@ -22,11 +25,15 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-bench: $(VENV)/.dev
-	$(TORCHRUN) benchmarks/run.py --device $(DEVICE)
+bench: $(VENV)/.dev $(VENV)/.jax
+	$(BIN)/python benchmarks/run.py --device $(DEVICE)
 
-# One stamp for each extra. The environment is pinned to one torch; the package accepts 2.11 and later.
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+# It installs nothing: $(PYTHON) must have torch, optree and cloudpickle. Without a GPU it runs on the CPU.
+gpu-check:
+	PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON) -m gpu_check
+
+# One empty file for each extra records that it is installed.
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.jax: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
 	touch $@
