@@ -231,6 +231,23 @@ def test_a_different_learning_rate(ranks, size, odd, on_the_others):
     assert_all_raise(errors, gs.ReplicaError, "'trunk'", f"rank {odd}", "learning rate")
 
 
+def test_an_lbfgs_closure_that_returns_this_ranks_loss(ranks):
+    def job(world):
+        model = gs.broadcast(torch.nn.Linear(3, 1).double())
+        optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
+
+        def closure():
+            optimizer.zero_grad()
+            value = (model(make_batch(world.rank)) - 1).square().mean()
+            value.backward()
+            gs.sync_grads(model)
+            return value
+
+        return caught(lambda: [optimizer.step(closure) for _ in range(3)])
+
+    assert_all_raise(ranks(2, job), gs.ReplicaError, "L-BFGS", "global loss")
+
+
 def test_a_checkpoint_loaded_on_rank_0_alone(ranks):
     def job(world):
         def update(number, params, grads):

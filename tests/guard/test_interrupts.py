@@ -98,6 +98,24 @@ def test_after_an_interrupt_at_any_line_of_the_channel_sums_are_right_or_refused
     assert ranks(2, job)[0] == {"right", "MismatchError", "RankLostError"}
 
 
+def test_a_rank_that_retries_an_interrupted_gather_sends_nothing_into_its_peers_gather(jobs, tmp_path):
+    def job(rank):
+        gs.init(timeout=6)
+        for _ in range(3):
+            gs.all_gather(torch.ones(2))
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm(1)
+            with pytest.raises(KeyboardInterrupt):
+                gs.all_gather(torch.ones(2))
+            (tmp_path / "interrupted").touch()
+        while not (tmp_path / "interrupted").exists():
+            threading.Event().wait(0.05)
+        return caught(gs.all_gather, torch.ones(2))
+
+    assert_all_raise([ending.result for ending in jobs(2, job)], gs.RankLostError)
+
+
 def test_a_logging_thread_is_refused_while_the_main_thread_syncs(ranks):
     def job(world):
         store, errors = dist.group.WORLD.get_group_store(), []

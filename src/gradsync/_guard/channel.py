@@ -4,31 +4,25 @@ import collections
 import contextlib
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsync._errors import GradSyncError, RankLostError, UsageError
+from gradsync._errors import GradSyncError, UsageError
 from gradsync._guard.checksum import ReplicatedValues, StepChecksum
-from gradsync._guard.disagreement import compare_reports
-from gradsync._guard.handshake import Handshake, Notes
-from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, give_up, roll_call_has_begun
+from gradsync._guard.handshake import Notes
+from gradsync._guard.lost_ranks import give_up_after_interrupt
 from gradsync._guard.manifest import Manifest, digest
+from gradsync._guard.peers import Peers
 from gradsync._guard.prediction import History
 from gradsync._guard.rank_store import RankStore
-from gradsync._guard.rendezvous import meet
-from gradsync._torch.distributed import group_timeout
-from gradsync._transport.timed_store import TimedStore
 from gradsync._transport.transport import Transfer, Transport
 
 _CPU = torch.device("cpu")
 _NOTHING_REPLICATED = ReplicatedValues()
-_SECONDS_TO_REPORT = 10
-_SECONDS_TO_LEAVE = 3
 
 
 class Pending:
@@ -63,11 +57,9 @@ class Channel:
         self._transport = Transport(group)
         self.rank, self.size = self._transport.rank, self._transport.size
         self._has_peers = self._transport.has_peers
-        self._handshake = None if store is None else Handshake(store)
-        self._job = job
+        self.peers: Peers = Peers(self._transport, store, job.peers if job else None)
         self._history = History()
         self._unchecked: collections.deque[tuple[StepChecksum, Manifest]] = collections.deque()
-        self._fatal: tuple[type[GradSyncError], str] | None = None
         self._one_thread = threading.RLock()
         self._asked_about = 0
         self._open: Manifest | None = None
@@ -79,11 +71,6 @@ class Channel:
         """The number of the latest exchange, which is the same on every rank."""
         self.failures = 0
         """How many calls raised on this rank since its last exchange."""
-
-    @property
-    def is_broken(self) -> bool:
-        """Whether the ranks have parted for good, so that collectives may be left unfinished."""
-        return self._fatal is not None
 
     def wire_device(self, device: torch.device = _CPU) -> torch.device:
         """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
@@ -111,7 +98,7 @@ class Channel:
             self._recover()
             predicted = self._history.predicted
             self._is_in_doubt, self._asked_about = True, self.calls + 1
-            with self._guarded() as handshake:
+            with self.peers.connected() as handshake:
                 found = handshake.ask(
                     self._asked_about, notes, predicted.notes if predicted else {}, self._check_late
                 )
@@ -182,7 +169,7 @@ class Channel:
         elif not checksum.holds():
             self._close_exchange()
             self.check_pending()  # An earlier call is the likelier cause.
-            raise self._disagreement(checksum.call, manifest.report | checksum.report())
+            raise self.peers.disagreement(checksum.call, manifest.report | checksum.report())
         self._close_exchange()
 
     def abandon(self) -> GradSyncError | None:
@@ -194,15 +181,14 @@ class Channel:
         if self._open is None:
             return None
         self._transport.never_free()
-        error, cause = None, sys.exc_info()[1]
+        error = None
         if not self._unstarted:  # The peers will finish this step, and notice at the next.
             self.failures += 1
         elif not self._is_in_doubt:
-            with contextlib.suppress(GradSyncError), self._guarded() as handshake:
-                handshake.announce(self.calls)
+            with contextlib.suppress(GradSyncError):
+                self.peers.announce(self.calls)
                 self._start_zeros(self._open, len(self._open.collectives) - self._unstarted)
-                report = {"raised": repr(cause) if cause else "an error"}
-                error = self._disagreement(self.calls, report, _SECONDS_TO_LEAVE)
+                error = self.peers.report_error(self.calls, sys.exc_info()[1])
         self._close_exchange()
         return error
 
@@ -212,18 +198,9 @@ class Channel:
 
     def close(self) -> None:
         """Check the checksums that have arrived, and tell the peers that this rank is leaving."""
-        if self._handshake is not None and not self.is_broken:
+        if not self.peers.have_parted:
             self._check_late()
-            with contextlib.suppress(RankLostError):
-                self._handshake.store.leave()
-
-    def may_destroy(self, has_crashed: bool) -> bool:
-        """Whether destroying the group at exit is sure to return. Under NCCL all ranks must be exiting."""
-        if not self._transport.destroying_waits:
-            return True
-        with contextlib.suppress(RankLostError), self._guarded() as handshake:
-            return not has_crashed and handshake.store.all_get_here("exit", _SECONDS_TO_LEAVE)
-        return False
+            self.peers.leave()
 
     def _reserve(self) -> None:
         if not self._one_thread.acquire(blocking=False):
@@ -239,22 +216,17 @@ class Channel:
             self._one_thread.release()
 
     def _recover(self) -> None:
-        """Deal with an earlier exchange that an interrupt left open."""
+        """Deal with an exchange that an interrupt left open, and raise if the group is unusable."""
         if error := self.abandon():
             raise error
-        if self._fatal is not None or self._is_in_doubt:
-            with self._guarded() as handshake:
-                raise give_up(
-                    handshake.store,
-                    f"Rank {handshake.store.rank} was interrupted in the middle of a synced call and then "
-                    "made another, so the ranks are out of step for good. Let an interrupt end the job, or "
-                    "have its handler set a flag that the ranks combine between steps with `gs.all_sum`.",
-                )
+        if self.peers.have_parted or self._is_in_doubt:
+            with self.peers.connected() as handshake:
+                raise give_up_after_interrupt(handshake.store)
 
     def _shake_hands(self, manifest: Manifest, checksum: StepChecksum, hashes: dict[str, Any]) -> None:
         predicted = self._history.predicted
         offer = manifest.digest.hex() + (digest(hashes).hex() if hashes else "")
-        with self._guarded() as handshake:
+        with self.peers.connected() as handshake:
             outcome = handshake.offer(
                 checksum.call,
                 offer,
@@ -272,7 +244,7 @@ class Channel:
         self._is_in_doubt = False
         self.check_pending()
         report = manifest.report | checksum.report() | hashes
-        raise self._disagreement(checksum.call, report, if_silent=followed.report if followed else None)
+        raise self.peers.disagreement(checksum.call, report, if_silent=followed.report if followed else None)
 
     def _check_late(self, wait: bool = False) -> None:
         """Check the checksums that have reached the host since their calls returned, or `wait` for all."""
@@ -280,19 +252,9 @@ class Channel:
             checksum, manifest = self._unchecked.popleft()
             if not checksum.holds():
                 self._unchecked.clear()
-                error = self._disagreement(checksum.call, manifest.report | checksum.report())
-                self._fatal = type(error), str(error)  # Each rank may have got to another call by now.
+                error = self.peers.disagreement(checksum.call, manifest.report | checksum.report())
+                self.peers.part(error)  # Each rank may have got to another call by now.
                 raise error
-
-    def _disagreement(
-        self,
-        call: int,
-        report: Mapping[str, Any],
-        seconds: float = _SECONDS_TO_REPORT,
-        if_silent: Mapping[str, Any] | None = None,
-    ) -> GradSyncError:
-        with self._guarded() as handshake:
-            return compare_reports(handshake.store, call, report, seconds, if_silent)
 
     def _start_zeros(self, manifest: Manifest, started: int = 0) -> list[Pending]:
         return [
@@ -303,9 +265,8 @@ class Channel:
         ]
 
     def _start(self, start: Callable[[Tensor], Transfer], flat: Tensor) -> Pending:
-        if self._has_peers and (self._fatal is not None or self._transport.hides_waiting(flat)):
-            with self._guarded() as handshake:
-                handshake.announce(self.calls)
+        if self._has_peers and (self.peers.have_parted or self._transport.hides_waiting(flat)):
+            self.peers.announce(self.calls)
         was_in_doubt, self._is_in_doubt = self._is_in_doubt, True
         try:
             transfer = start(flat)
@@ -320,43 +281,7 @@ class Channel:
     def _wait(self, transfer: Transfer) -> None:
         try:
             if not transfer.succeeds_promptly():
-                with self._guarded() as handshake:
-                    self._wait_for_slow_peers(transfer, handshake)
+                self.peers.wait_for(transfer, self.calls, self._check_late)
         except BaseException:
             self._transport.never_free()
             raise
-
-    def _wait_for_slow_peers(self, transfer: Transfer, handshake: Handshake) -> None:
-        handshake.announce(self.calls)
-        failure = None
-        while failure is None and not roll_call_has_begun(handshake.store):
-            try:
-                if transfer.ends_within(PATIENCE):
-                    return
-            except RuntimeError as error:
-                failure = error
-            else:
-                self._check_late()
-        raise find_lost_ranks(
-            handshake.store, self.calls, time.monotonic() - transfer.started_at
-        ) from failure
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[Handshake]:
-        """The handshake, for as long as every rank is there. A group that lost one stays unusable."""
-        if self._fatal is not None:
-            raise self._fatal[0](self._fatal[1])
-        try:
-            self._handshake = self._handshake or Handshake(self._meet())
-            yield self._handshake
-        except RankLostError as error:
-            self._fatal = RankLostError, str(error)
-            raise
-
-    def _meet(self) -> RankStore:
-        group = self._transport.group()
-        assert group is not None
-        whole = group.get_group_store()
-        store = TimedStore(lambda: whole, group_timeout(group).total_seconds())
-        job = self._job._handshake.store if self._job and self._job._handshake else None
-        return meet(store, dist.get_rank(), dist.get_process_group_ranks(group), job)

@@ -4,7 +4,7 @@ The rank whose wait failed answers first. Every waiting rank looks for answers n
 The ranks that stay silent are the suspects, and their last positions show what became of them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gradsync._errors import RankLostError, name_ranks
 from gradsync._guard.rank_store import RankStore
@@ -22,12 +22,22 @@ def find_lost_ranks(store: RankStore, call: int, waited: float) -> RankLostError
     """Begin or join the roll call. Its outcome holds for all ranks, even those that come later."""
     timed_out = waited > 0.9 * store.timeout  # The back end's clock starts a little before ours.
     store.append("answers", [store.rank, timed_out, store.dead_neighbours()])
-    return _conclude(store, call, None)
+    return _conclude(store, lambda: _take_roll(store, call))
 
 
-def give_up(store: RankStore, reason: str) -> RankLostError:
-    """End the group for a `reason` that this rank knows, and let the waiting peers know it too."""
-    return _conclude(store, 0, reason)
+def give_up_after_interrupt(store: RankStore) -> RankLostError:
+    """End the group, because this rank cannot know how far its peers think that it has got."""
+
+    def decide() -> tuple[str, int]:
+        store.append("answers", [store.rank, False, []])  # This ends the peers' waits.
+        reason = (
+            f"Rank {store.rank} was interrupted in the middle of a synced call and then made another, so the "
+            "ranks are out of step for good. Let an interrupt end the job, or have its handler set a flag "
+            "that the ranks combine between steps with `gs.all_sum`."
+        )
+        return reason, len(store.ranks)
+
+    return _conclude(store, decide)
 
 
 def exited(ranks: Iterable[int]) -> str:
@@ -37,15 +47,9 @@ def exited(ranks: Iterable[int]) -> str:
     )
 
 
-def _conclude(store: RankStore, call: int, known: str | None) -> RankLostError:
-    def decide() -> tuple[str, int]:
-        if known is None:
-            return _take_roll(store, call)
-        store.append("answers", [store.rank, False, []])
-        return known, len(store.ranks)
-
+def _conclude(store: RankStore, decide: Callable[[], tuple[str, int]]) -> RankLostError:
     outcome = store.conclude("roll call", 0, decide, store.polling(5 * _SECONDS_TO_ANSWER))
-    reason, present = outcome or _take_roll(store, call)  # The coordinator may be lost as well.
+    reason, present = outcome or decide()  # The coordinator may be lost as well.
     store.linger("roll call", present)
     return RankLostError(reason)
 

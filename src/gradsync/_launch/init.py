@@ -104,15 +104,17 @@ def _leave() -> None:
     if group is None:
         return
     opened = list(channels.values())
-    is_broken = any(channel.is_broken for channel in opened)
     has_crashed = hasattr(sys, "last_value")  # Python sets it for an exception that nothing caught.
-    if torch.cuda.is_initialized() and not is_broken and not has_crashed:
-        torch.cuda.synchronize()  # The peers need the collectives that are still queued here.
+
+    def is_intact() -> bool:
+        return not any(channel.peers.have_parted for channel in opened)
 
     def destroy() -> None:
-        if not any(channel.is_broken for channel in opened) and channels[group].may_destroy(has_crashed):
+        if is_intact() and channels[group].peers.may_destroy_group(has_crashed):
             dist.destroy_process_group()
 
+    if torch.cuda.is_initialized() and is_intact() and not has_crashed:
+        torch.cuda.synchronize()  # The peers need the collectives that are still queued here.
     with contextlib.ExitStack() as later:
         if group in _made_here:
             later.callback(destroy)
