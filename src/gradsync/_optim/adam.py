@@ -27,8 +27,9 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
     batches: dict[tuple[int, torch.dtype, torch.device], list[Leaf]] = {}
     for leaf in leaves:
         batches.setdefault((leaf.group, leaf.param.dtype, leaf.param.device), []).append(leaf)
+    cls: type = recipe.cls
     for (index, _, _), batch in batches.items():
-        group = {**_defaults(recipe.cls), **recipe.hyper, **recipe.step_hyper, **recipe.overrides[index]}
+        group = {**_defaults(cls), **recipe.hyper, **recipe.step_hyper, **recipe.overrides[index]}
         recipe.scale_rate(group)
         first, (beta1, beta2) = batch[0].param, group["betas"]
         if not first.is_cpu:
@@ -52,7 +53,7 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
 
 
 @functools.cache
-def _defaults(cls: Any) -> dict[str, Any]:
+def _defaults(cls: type) -> dict[str, Any]:
     return dict(cls([torch.empty(0)]).defaults)
 
 

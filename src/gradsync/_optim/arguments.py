@@ -33,7 +33,7 @@ def check_class(cls: object) -> None:
         )
 
 
-def check_hyper(cls: type[Optimizer], hyper: Mapping[str, Any]) -> None:
+def check_hyper(cls: type, hyper: Mapping[str, Any]) -> None:
     """Raise on a hyperparameter that `cls` lacks, or on a wrong value. torch checks neither in a group."""
     names = argument_names(cls)
     if names is not None and (unknown := [name for name in hyper if name not in names]):
