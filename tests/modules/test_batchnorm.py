@@ -321,6 +321,8 @@ def test_bad_arguments_are_refused():
         gs.sync_batchnorm({})
     with refused("group is [0, 1]"):
         gs.sync_batchnorm(nn.BatchNorm1d(3), group=[0, 1])
+    with refused("3 channels", "[2, 1]"):
+        gs.sync_batchnorm(nn.BatchNorm1d(3, momentum=None, affine=False))(torch.ones(2, 1))
     with pytest.raises(ValueError, match="expected 4D input"):
         gs.sync_batchnorm(nn.BatchNorm2d(3))(torch.ones(2, 3))
 

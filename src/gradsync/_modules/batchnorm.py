@@ -201,6 +201,12 @@ def _batch_norm(
     channel = peers.channel()
     if channel.size == 1 and not isinstance(momentum, Tensor):
         return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
+    for vector in (weight, running_mean):
+        if vector is not None and len(vector) != input.shape[1]:  # A size of 1 would broadcast.
+            raise UsageError(
+                f"The BatchNorm layer {peers.name} has {len(vector)} channels, but got an input of the shape "
+                f"{list(input.shape)}. Put the channels in dimension 1."
+            )
     output, statistics = normalize(input, weight, bias, eps, channel, peers.name)
     if running_mean is not None and running_var is not None:
         update_running(running_mean, running_var, statistics, momentum)
