@@ -1,4 +1,4 @@
-"""Each row of the table: a gradsync step, and the best that one would write without it.
+"""The contests of the table: a gradsync step, and the best that one would write without it.
 
 A contest is two functions that each take a step and return gradients by parameter name, so that the suite can
 check that they agree before it times them.
@@ -6,30 +6,24 @@ check that they agree before it times them.
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import os
 
 import models
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradsync as gs
-
-
-class Row(NamedTuple):
-    title: str
-    baseline: str
-    target: float
-    contest: Callable
 
 
 def tokens(device):
     return torch.randint(models.VOCABULARY, (16, models.LENGTH), device=device)
 
 
-def ddp_step(model, loss, batch):
-    ddp, named = DistributedDataParallel(model, gradient_as_bucket_view=True), dict(model.named_parameters())
+def ddp_step(model, loss, batch, wrap=lambda ddp: ddp, **options):
+    ddp = wrap(DistributedDataParallel(model, gradient_as_bucket_view=True, **options))
+    named = dict(model.named_parameters())
 
     def step():
         for x in named.values():
@@ -82,10 +76,72 @@ def transformer(device):
     return gradsync_step(ours, models.next_token_loss, batch), ddp_step(theirs, models.next_token_loss, batch)
 
 
-def stack(device, *, layers, width, rows, **options):
-    ours, theirs = replicas(models.mlp([width] * (layers + 1)), device)
-    x = torch.randn(rows, width, device=device)
-    return gradsync_step(ours, models.squared_error, x, **options), ddp_step(theirs, models.squared_error, x)
+def stacks(device, layers, width, rows):
+    """Two copies of a stack of linear layers, and a batch."""
+    return *replicas(models.mlp([width] * (layers + 1)), device), torch.randn(rows, width, device=device)
+
+
+def stack(device, size, wrap=lambda ddp: ddp, **options):
+    ours, theirs, x = stacks(device, *size)
+    loss = models.squared_error
+    return gradsync_step(ours, loss, x, **options), ddp_step(theirs, loss, x, wrap)
+
+
+def overlap(device, size, overlaps):
+    """Against DDP with the fastest of several bucket sizes."""
+    from timing import seconds_a_step
+
+    ours, theirs, x = stacks(device, *size)
+    baselines = [
+        ddp_step(copy.deepcopy(theirs), models.squared_error, x, bucket_cap_mb=cap) for cap in (1, 4, 8, 25)
+    ]
+    for step, _ in baselines * 2:  # DDP forms its buckets in its second step.
+        step()
+    best = min(baselines, key=lambda baseline: seconds_a_step(baseline[0], 3, device))
+    return gradsync_step(ours, models.squared_error, x, overlap=overlaps), best
+
+
+def against_jax(device, size):
+    """One rank's compiled gradient, with no all-reduce, against `jax.jit` on one thread."""
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    import jax
+
+    ours, _, x = stacks(device, *size)
+    params = {name: jax.numpy.asarray(p.detach().numpy()) for name, p in ours.named_parameters()}
+
+    def loss(params, x):
+        h = x
+        for layer in range(size[0]):
+            h = (jax.nn.relu(h) if layer else h) @ params[f"{2 * layer}.weight"].T + params[
+                f"{2 * layer}.bias"
+            ]
+        return ((h - x) ** 2).mean()
+
+    jitted, batch, latest = jax.jit(jax.value_and_grad(loss)), jax.numpy.asarray(x.numpy()), {}
+
+    def step():
+        latest["grads"] = jax.block_until_ready(jitted(params, batch)[1])
+
+    return gradsync_step(ours, models.squared_error, x, compile=True, sync=False), (
+        step,
+        lambda: {name: torch.tensor(grad.tolist()) for name, grad in latest["grads"].items()},
+    )
+
+
+def counted_tasks(device):
+    """Twelve tasks, each of which has labels for about half of the rows."""
+    (ours, theirs), x = replicas(models.LabelledTasks(), device), torch.randn(128, 256, device=device)
+    labels = torch.randint(-10, 10, (12, 128), device=device).clamp(min=-1)
+
+    def means(model, labels):
+        return [gs.Mean(total, (own >= 0).sum()) for total, own in zip(model(x, labels), labels, strict=True)]
+
+    def by_hand(model, labels):
+        counts = (labels >= 0).sum(1)
+        dist.all_reduce(counts)
+        return (torch.stack(model(x, labels)) / counts.clamp(min=1)).sum() * dist.get_world_size()
+
+    return gradsync_step(ours, means, labels), ddp_step(theirs, by_hand, labels)
 
 
 def stopped_tag(device):
@@ -116,22 +172,23 @@ def pinn(device):
     return penalised(models.mlp([2, *[50] * 5, 1], torch.nn.Tanh), models.burgers_loss, batch, device)
 
 
-def upgrad(device):
-    from torchjd.aggregation import UPGrad
-    from torchjd.autojac import jac_to_grad, mtl_backward
-
-    (ours, theirs), x = replicas(models.Tasks(), device), torch.randn(128, 512, device=device)
-    params, apply = gs.functional(ours)
-    masks = {i: gs.mask(params, only=["trunk.*", f"heads.{i}.*"]) for i in range(4)}
-    transform, trunk = (
-        gs.value_and_jacobian(lambda p: apply(p, x)[0], masks=masks),
-        gs.mask(params, only="trunk.*"),
-    )
-    latest = {}
+def upgrad_step(model, x, is_masked=False):
+    params, apply = gs.functional(model)
+    masks = {i: gs.mask(params, only=["trunk.*", f"heads.{i}.*"]) for i in range(4)} if is_masked else None
+    transform = gs.value_and_jacobian(lambda p: apply(p, x)[0], masks=masks)
+    trunk, latest = gs.mask(params, only="trunk.*"), {}
 
     def step():
         latest["grads"] = gs.rules.upgrad(transform(params)[1], shared=trunk)
 
+    return step, lambda: latest["grads"]
+
+
+def upgrad(device, is_masked):
+    from torchjd.aggregation import UPGrad
+    from torchjd.autojac import jac_to_grad, mtl_backward
+
+    (ours, theirs), x = replicas(models.Tasks(), device), torch.randn(128, 512, device=device)
     shared, own = list(theirs.trunk.parameters()), [list(head.parameters()) for head in theirs.heads]
     heads, aggregator = list(theirs.heads.parameters()), UPGrad()
 
@@ -145,47 +202,58 @@ def upgrad(device):
             setattr(parameter, "jac" if parameter.grad is None else "grad", mean)
         jac_to_grad(shared, aggregator, optimize_gramian_computation=True)
 
-    return (step, lambda: latest["grads"]), (
+    return upgrad_step(ours, x, is_masked), (
         torchjd_step,
         lambda: {n: p.grad for n, p in theirs.named_parameters()},
     )
 
 
-def whole_step(device):
-    (ours, theirs), batch = replicas(models.language_model(), device), tokens(device)
-    params, apply = gs.functional(ours)
-    transform = gs.value_and_grad(lambda p: models.next_token_loss(functools.partial(apply, p), batch))
-    opt = gs.optimizer(torch.optim.AdamW, lr=1e-4)
+def sharded_upgrad(device):
+    (ours, theirs), x = replicas(models.Tasks(), device), torch.randn(128, 512, device=device)
+    return upgrad_step(gs.distribute(ours), x), upgrad_step(theirs, x)
+
+
+def gradsync_training(model, loss, batch, *, clips, donate, fused, **options):
+    """The whole step with AdamW. What it reports is the gradient after clipping."""
+    params, apply = gs.functional(model)
+    transform = gs.value_and_grad(lambda p: loss(functools.partial(apply, p), batch), **options)
+    opt = gs.optimizer(torch.optim.AdamW, lr=1e-4, fused=fused)
     loop = {"params": params, "state": opt.init(params)}
 
     def step():
-        loop["grads"] = transform(loop["params"])[1]
-        loop["params"], loop["state"] = opt.step(loop["params"], loop["grads"], loop["state"], donate=True)
+        grads = transform(loop["params"])[1]
+        loop["grads"] = gs.clip_by_global_norm(grads, 1.0) if clips else grads
+        loop["params"], loop["state"] = opt.step(loop["params"], loop["grads"], loop["state"], donate=donate)
 
-    backward, grads = ddp_step(theirs, models.next_token_loss, batch)
-    adamw = torch.optim.AdamW(theirs.parameters(), lr=1e-4)
+    return step, lambda: loop["grads"]
 
-    def torch_step():
-        backward()
+
+def torch_training(model, loss, batch, *, clips, fused, uses_fsdp=False):
+    if uses_fsdp:
+        for module in [*(layer for layer in model if isinstance(layer, torch.nn.Linear)), model]:
+            fully_shard(module)
+    wrapped = model if uses_fsdp else DistributedDataParallel(model, gradient_as_bucket_view=True)
+    named = dict(model.named_parameters())
+    adamw = torch.optim.AdamW(named.values(), lr=1e-4, fused=fused)
+
+    def step():
+        adamw.zero_grad()
+        loss(wrapped, batch).backward()
+        if clips:
+            torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
         adamw.step()
 
-    return (step, lambda: loop["grads"]), (torch_step, grads)
+    return step, lambda: {name: x.grad for name, x in named.items()}
 
 
-deep = functools.partial(stack, layers=24, width=64, rows=64)
-wide = functools.partial(stack, layers=4, width=2048, rows=32)
-BY_HAND = "eager double backward, flat all-reduce"
-ROWS = {
-    "transformer": Row("Transformer, one loss", "DDP", 1.00, transformer),
-    "deep": Row("24 layers of width 64", "DDP", 1.25, deep),
-    "deep-autograd": Row(
-        'The same, `engine="autograd"`', "DDP", 1.05, functools.partial(deep, engine="autograd")
-    ),
-    "deep-compiled": Row("The same, compiled", "DDP", 0.80, functools.partial(deep, compile=True)),
-    "wide": Row("4 layers of width 2048", "DDP", 1.10, wide),
-    "stopped": Row("Two losses, one stopped tag", "two backward passes, flat all-reduce", 0.65, stopped_tag),
-    "critic": Row("WGAN-GP critic, compiled", BY_HAND, 0.75, critic),
-    "pinn": Row("PINN, compiled", BY_HAND, 0.75, pinn),
-    "upgrad": Row("Four losses, UPGrad", "TorchJD, reduced by hand", 0.85, upgrad),
-    "adamw": Row("Transformer with AdamW, `donate=True`", "DDP with `torch.optim.AdamW`", 1.00, whole_step),
-}
+def transformer_training(device):
+    (ours, theirs), batch = replicas(models.language_model(), device), tokens(device)
+    settings = {"loss": models.next_token_loss, "batch": batch, "clips": False, "fused": None}
+    return gradsync_training(ours, donate=True, **settings), torch_training(theirs, **settings)
+
+
+def stack_training(device, size, *, fused, clips=True, is_sharded=False, uses_fsdp=False):
+    ours, theirs, x = stacks(device, *size)
+    settings = {"loss": models.squared_error, "batch": x, "clips": clips, "fused": fused}
+    step = gradsync_training(gs.distribute(ours) if is_sharded else ours, donate=bool(fused), **settings)
+    return step, torch_training(theirs, uses_fsdp=uses_fsdp, **settings)

@@ -80,6 +80,21 @@ class Tasks(nn.Module):
         ], features
 
 
+class LabelledTasks(nn.Module):
+    """A trunk of four layers of width 256, and twelve classifiers. The label -1 means that there is none."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.heads = mlp([256] * 5), nn.ModuleList(nn.Linear(256, 10) for _ in range(12))
+
+    def forward(self, x, labels):
+        features = self.trunk(x)
+        return [
+            cross_entropy(head(features), own, ignore_index=-1, reduction="sum")
+            for head, own in zip(self.heads, labels, strict=True)
+        ]
+
+
 def autograd_slope(f, x, *, has_aux=False):
     """`gs.penalties.input_grad`, as one writes it with plain autograd."""
     x = x if x.requires_grad else x.detach().requires_grad_()

@@ -1,116 +1,92 @@
-"""Time gradsync against its baselines, interleaved in one run, and print a Markdown table.
+"""Compare gradsync with its baselines, and print a Markdown table. It starts its own ranks.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/run.py [--device cuda] [row ...]
+python benchmarks/run.py [--device cuda] [row ...]
 """
 
 import argparse
-import gc
-import statistics
-import time
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
 
-import contests
-import models
-import torch
-import torch.distributed as dist
+import memory
+from rows import ROWS
 
-import gradsync as gs
-from gradsync._transport import transport
-
-TURN = 0.1  # Seconds that a candidate runs before the other takes over.
-
-
-def seconds_a_step(step, steps, device):
-    """The slowest rank's mean over `steps` steps."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    elapsed = torch.tensor(time.perf_counter() - start, device=device)
-    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-    return float(elapsed) / steps
+HERE = Path(__file__).parent
+# The loopback of a new network namespace, which nothing else can reach, throttled to 2 Gbit/s.
+THROTTLE = "ip link set lo up && tc qdisc add dev lo root tbf rate 2gbit burst 512kb latency 500ms"
+IN_NAMESPACE = ["unshare", "--net", "--map-root-user", "sh", "-c", f'{THROTTLE} && exec "$@"', "sh"]
 
 
-def compare(contest, device, seconds):
-    """Pairs of step times, gradsync's and the baseline's, from adjacent turns in alternating order."""
-    (ours, our_grads), (theirs, their_grads) = contest(device)
-    ours(), theirs()
-    for name, expected in their_grads().items():
-        tolerance = 2e-3 * float(expected.abs().max()) + 1e-9
-        torch.testing.assert_close(our_grads()[name], expected, rtol=0, atol=tolerance, msg=f"{name} differs")
-    warm = [seconds_a_step(step, 3, device) for step in (ours, theirs) * 2][-2:]
-    steps = max(1, round(TURN / max(warm)))
-    pairs = []
-    for turn in range(max(2, round(seconds / (steps * sum(warm))))):
-        times = {
-            step: seconds_a_step(step, steps, device) for step in ((ours, theirs), (theirs, ours))[turn % 2]
-        }
-        pairs.append((times[ours], times[theirs]))
-    return pairs
+def torchrun(script, *args, ranks=2, prefix=(), seconds):
+    """Run a script of this folder on `ranks` local ranks, and return what it prints."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*prefix, *launcher, f"--nproc-per-node={ranks}", str(HERE / script), *map(str, args)]
+    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **os.environ}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+        finally:
+            process.terminate()  # Unlike a kill, this lets torchrun end its workers.
+    if process.returncode:
+        sys.exit(f"{script} failed for {' '.join(map(str, args))}")
+    return output.strip()
 
 
-def peak_bytes(make_step, device):
-    """The most tensor memory alive at once while the transformer is built and takes four steps."""
+def reason_to_skip(row, device):
+    if row.needs and importlib.util.find_spec(row.needs) is None:
+        return f"{row.needs} is not installed"
+    if row.is_cpu_only and device != "cpu":
+        return "it runs on CPUs only"
+    if (
+        row.has_slow_link
+        and subprocess.run(f"unshare -nr sh -c '{THROTTLE}'", shell=True, capture_output=True).returncode
+    ):
+        return "no throttled network namespace can be made"
+    return None
 
-    def train():
-        torch.manual_seed(0)
-        step, _ = make_step(
-            models.language_model().to(device), models.next_token_loss, contests.tokens(device)
-        )
-        for _ in range(4):
-            step()
 
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        train()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        train()
-        gc.collect()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    return int(changes.cumsum(0).max())
+def show(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
+    names = [*ROWS, *memory.ROWS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="row", help=f"from {', '.join(contests.ROWS)} and memory")
+    parser.add_argument("rows", nargs="*", metavar="row", help=f"from {', '.join(names)}")
     parser.add_argument("--device", default="cpu", help="cpu for gloo, cuda for NCCL")
-    parser.add_argument("--seconds", type=float, default=40, help="how long to time each row")
+    parser.add_argument("--seconds", type=float, default=20, help="how long to time each row")
     parser.add_argument("--no-polling", action="store_true", help="block on gloo, as the baselines do")
     args = parser.parse_args()
-    if args.no_polling:
-        transport._SECONDS_TO_POLL = 0
-    if unknown := set(args.rows) - {*contests.ROWS, "memory"}:
+    if unknown := set(args.rows) - set(names):
         parser.error(f"no such row: {', '.join(unknown)}")
-    world = gs.init(device=args.device)
-    if world.size == 1:
-        parser.error("run this under torchrun, on two ranks or more")
-    torch.manual_seed(world.rank)
 
-    def show(*cells):
-        if world.is_main:
-            print(f"| {' | '.join(cells)} |", flush=True)
+    if timed := [name for name in args.rows or names if name in ROWS]:
+        show("Step", "Baseline", "gradsync", "Baseline's", "Ratio", "Quartiles")
+        show("---", "---", *["--:"] * 4)
+    options = [
+        f"--device={args.device}",
+        f"--seconds={args.seconds}",
+        *(["--no-polling"] if args.no_polling else []),
+    ]
+    for name in timed:
+        row = ROWS[name]
+        if reason := reason_to_skip(row, args.device):
+            show(row.title, row.baseline, f"skipped: {reason}", "", "", "")
+        else:
+            prefix = IN_NAMESPACE if row.has_slow_link else ()
+            cells = torchrun("timing.py", name, *options, prefix=prefix, seconds=900 + 2 * args.seconds)
+            show(row.title, row.baseline, cells)
 
-    show("Step", "Baseline", "gradsync", "Baseline's", "Ratio", "Quartiles", "Target")
-    show("---", "---", *["--:"] * 5)
-    for name, row in contests.ROWS.items():
-        if name in args.rows or not args.rows:
-            pairs = compare(row.contest, world.device, args.seconds)
-            low, median, high = statistics.quantiles([ours / theirs for ours, theirs in pairs])
-            times = (f"{1000 * statistics.median(column):.1f} ms" for column in zip(*pairs, strict=True))
-            show(
-                row.title, row.baseline, *times, f"{median:.2f}", f"{low:.2f}-{high:.2f}", f"{row.target:.2f}"
-            )
-    if "memory" in args.rows or not args.rows:
-        ours, theirs = (
-            peak_bytes(make, world.device) for make in (contests.gradsync_step, contests.ddp_step)
-        )
-        sizes = (f"{size / 2**20:.1f} MiB" for size in (ours, theirs))
-        show("Peak memory, transformer", "DDP", *sizes, f"{ours / theirs:.2f}", "", "1.00")
+    if weighed := [name for name in args.rows or names if name in memory.ROWS]:
+        print()
+        show("Peak memory, in units of the parameters' bytes", "Ranks", "Peak")
+        show("---", "--:", "--:")
+    for name in weighed:
+        row = memory.ROWS[name]
+        peak = torchrun("memory.py", name, f"--device={args.device}", ranks=row.ranks, seconds=900)
+        show(row.title, str(row.ranks), peak)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ for each piece:  forward -> Losses -> Plan -> ranks agree -> backward into the b
 then:            exchange -> check -> averages
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.foreign import ForeignCollectives
 from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
+from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._step.accumulator import Accumulator, Result
 from gradsync._step.backward import run_backward
@@ -25,13 +26,33 @@ from gradsync._step.plan import EVERY_KIND
 from gradsync._step.synced import SyncedGradients
 
 
+class Finished(NamedTuple):
+    call: Call
+    accumulator: Accumulator
+    result: Result
+    shape: ResultShape
+
+
 def run_call(
     transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any], last: ResultShape | None = None
-) -> tuple[Call, Accumulator, Result, ResultShape]:
+) -> Finished:
     """Run the transform. `last` is the shape of its previous result, if it has had one."""
+    _check_place(transform.options)
+    if not transform.options.sync:
+        return _run(transform, args, kwargs, last, None)
+    channel = channel_of(transform.options.group)
+    with channel.reserved():
+        return _run(transform, args, kwargs, last, channel)
+
+
+def _run(
+    transform: Transform,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    last: ResultShape | None,
+    channel: Channel | None,
+) -> Finished:
     options = transform.options
-    _check_place(options)
-    channel = channel_of(options.group) if options.sync else None
     gradients: SyncedGradients | LocalGradients | None = None
     try:
         if options.differentiates and torch.is_inference_mode_enabled():
@@ -62,7 +83,7 @@ def run_call(
         result = _all_absent(result, accumulator, last)
     structure = structure_for(result.kinds, [accumulator.structure, last and last.structure])
     call.planner.last_shape = ResultShape(result.kinds, structure)
-    return call, accumulator, result, call.planner.last_shape
+    return Finished(call, accumulator, result, call.planner.last_shape)
 
 
 def _run_piece(

@@ -1,0 +1,113 @@
+"""Print one candidate's peak memory, in units of its parameters' bytes. `run.py` starts this under torchrun.
+
+The model has 256 MiB of parameters and hardly any activations. On a CPU the peak is that of the process's
+resident memory over five steps, less what it held before the model was built. It is the largest over the ranks.
+"""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import contests
+import models
+import torch
+
+import gradsync as gs
+
+
+def gradient(model, x, pieces=None):
+    params, apply = gs.functional(model)
+    if pieces is None:
+        return functools.partial(gs.grad(lambda p, x: (apply(p, x) - x).square().mean()), params, x)
+    step = gs.grad(
+        lambda p, x: gs.Mean((apply(p, x) - x).square().sum(), torch.tensor(len(x), device=x.device))
+    )
+    return functools.partial(step, params, gs.Microbatches.split(x, pieces))
+
+
+def sharded(model, x, overlap):
+    params, apply = gs.functional(gs.distribute(model))
+    transform = gs.grad(lambda p: (apply(p, x) - x).square().mean(), overlap=overlap)
+    opt = gs.optimizer(torch.optim.AdamW, fused=True)
+    state = opt.init(params)
+
+    def step():
+        nonlocal params, state
+        params, state = opt.step(params, transform(params), state, donate=True)
+
+    return step
+
+
+def ddp(model, x):
+    return contests.ddp_step(model, models.squared_error, x)[0]
+
+
+def torch_adamw(model, x, uses_fsdp):
+    return contests.torch_training(
+        model, models.squared_error, x, clips=False, fused=True, uses_fsdp=uses_fsdp
+    )[0]
+
+
+class Row(NamedTuple):
+    title: str
+    ranks: int
+    make_step: Callable
+
+
+ROWS = {
+    "memory": Row("The gradient", 2, gradient),
+    "memory-pieces": Row(
+        "The same with four micro-batches and a tensor count", 2, functools.partial(gradient, pieces=4)
+    ),
+    "memory-ddp": Row("The gradient under DDP", 2, ddp),
+    "memory-sharded": Row("Fused AdamW, sharded", 4, functools.partial(sharded, overlap=False)),
+    "memory-overlap": Row("The same, `overlap=True`", 4, functools.partial(sharded, overlap=True)),
+    "memory-ddp-adamw": Row("Fused AdamW under DDP", 4, functools.partial(torch_adamw, uses_fsdp=False)),
+    "memory-fsdp": Row("Fused AdamW under FSDP2", 4, functools.partial(torch_adamw, uses_fsdp=True)),
+}
+
+
+def used_bytes(device, peak=False):
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s*(\d+)", status)[1])
+
+
+def reset_peak(device):
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def train(make_step, width, device):
+    """Take five steps, and return the size of the parameters."""
+    torch.manual_seed(0)
+    model, x = models.mlp([width] * 17).to(device), torch.randn(8, width, device=device)
+    size, step = sum(p.nbytes for p in model.parameters()), make_step(model, x)
+    reset_peak(device)
+    for _ in range(5):
+        step()
+    return size
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("row", choices=ROWS)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    world, make_step = gs.init(device=args.device), ROWS[args.row].make_step
+    train(make_step, 8, world.device)  # This loads the code that a step needs.
+    before = used_bytes(world.device)
+    size = train(make_step, 2048, world.device)
+    peaks = gs.all_gather(torch.tensor([(used_bytes(world.device, peak=True) - before) / size]))
+    if world.is_main:
+        print(f"{peaks.max():.2f}")
+
+
+if __name__ == "__main__":
+    main()

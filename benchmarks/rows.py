@@ -1,0 +1,83 @@
+"""The timed rows of the table."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import batchnorm
+import contests
+import torch
+
+
+class Row(NamedTuple):
+    title: str
+    baseline: str
+    contest: Callable
+    has_slow_link: bool = False
+    is_cpu_only: bool = False
+    needs: str | None = None
+    """An optional package."""
+
+
+# The layers, their width, and the rows of a rank's batch.
+DEEP, WIDE = (24, 64, 64), (4, 2048, 32)
+deep = partial(contests.stack, size=DEEP)
+sharded = partial(contests.stack_training, size=(12, 1024, 32), fused=True, clips=False, is_sharded=True)
+BY_HAND, TORCHJD = "eager double backward, flat all-reduce", "TorchJD, reduced by hand"
+SLOW = {"has_slow_link": True, "is_cpu_only": True}
+
+ROWS = {
+    "transformer": Row("Transformer", "DDP", contests.transformer),
+    "adamw": Row("The same with AdamW, `donate=True`", "DDP with AdamW", contests.transformer_training),
+    "deep": Row("24 layers of width 64", "DDP", deep),
+    "deep-autograd": Row('The same, `engine="autograd"`', "DDP", partial(deep, engine="autograd")),
+    "deep-compiled": Row(
+        "The same, compiled", "DDP under `torch.compile`", partial(deep, wrap=torch.compile, compile=True)
+    ),
+    "deep-jax": Row(
+        "The same, compiled, `sync=False`",
+        "`jax.jit`",
+        partial(contests.against_jax, size=DEEP),
+        is_cpu_only=True,
+        needs="jax",
+    ),
+    "deep-fused": Row(
+        "The same with clipping and fused AdamW, `donate=True`",
+        "DDP, `clip_grad_norm_`, fused AdamW",
+        partial(contests.stack_training, size=DEEP, fused=True),
+    ),
+    "deep-adamw": Row(
+        "The same with clipping and default AdamW",
+        "DDP, `clip_grad_norm_`, default AdamW",
+        partial(contests.stack_training, size=DEEP, fused=None),
+    ),
+    "wide": Row("4 layers of width 2048", "DDP", partial(contests.stack, size=WIDE)),
+    "tasks": Row("12 tasks, each with its own count", "DDP, counts reduced by hand", contests.counted_tasks),
+    "stopped": Row(
+        "Two losses, one stopped tag", "two backward passes, flat all-reduce", contests.stopped_tag
+    ),
+    "critic": Row("WGAN-GP critic, compiled", BY_HAND, contests.critic),
+    "pinn": Row("PINN, compiled", BY_HAND, contests.pinn),
+    "upgrad": Row("Four losses, UPGrad", TORCHJD, partial(contests.upgrad, is_masked=False), needs="torchjd"),
+    "upgrad-masked": Row(
+        "The same with masks", TORCHJD, partial(contests.upgrad, is_masked=True), needs="torchjd"
+    ),
+    "batchnorm": Row("Convolutional net, synced BatchNorm", "DDP, BatchNorm by hand", batchnorm.contest),
+    "sharded": Row("12 layers of width 1024, sharded, fused AdamW", "DDP", sharded),
+    "sharded-fsdp": Row("The same", "FSDP2", partial(sharded, uses_fsdp=True)),
+    "slow": Row(
+        "12 layers of width 1024, slow link",
+        "DDP, best bucket size",
+        partial(contests.overlap, size=(12, 1024, 256), overlaps=False),
+        **SLOW,
+    ),
+    "slow-overlap": Row(
+        "The same, `overlap=True`",
+        "DDP, best bucket size",
+        partial(contests.overlap, size=(12, 1024, 256), overlaps=True),
+        **SLOW,
+    ),
+    "slow-upgrad": Row(
+        "Four losses, UPGrad, sharded, slow link", "The same, not sharded", contests.sharded_upgrad, **SLOW
+    ),
+}
