@@ -1,7 +1,7 @@
 """Print one candidate's peak memory, in units of its parameters' bytes. `run.py` starts this under torchrun.
 
 The model has 256 MiB of parameters and hardly any activations. On a CPU the peak is that of the process's
-resident memory over five steps, less what it held before the model was built. It is the largest over the ranks.
+resident memory over five steps, less what it held before the model was built, on the rank that needs most.
 """
 
 import argparse

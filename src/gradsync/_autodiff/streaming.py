@@ -51,7 +51,10 @@ class GradientStream:
         try:
             for bucket, awaited in self._awaited.items():
                 for index in awaited:
-                    callback = functools.partial(self._take, bucket, index)
+                    # It is made now, since small blocks among the freed gradients would fragment the heap.
+                    x = without_dead_wrappers(self._inputs[index])
+                    placeholder = torch.empty_strided(x.shape, [0] * x.ndim, dtype=x.dtype, device=x.device)
+                    callback = functools.partial(self._take, bucket, index, placeholder)
                     handles.append(self._inputs[index].register_hook(callback))
                 if not awaited:
                     self._deliver(bucket, self._arrived.pop(bucket))
@@ -65,19 +68,17 @@ class GradientStream:
     def _note_pass(self, _: Tensor) -> None:
         self._pass_id = _running_pass()
 
-    def _take(self, bucket: int, index: int, grad: Tensor | None) -> Tensor | None:
+    def _take(self, bucket: int, index: int, placeholder: Tensor, grad: Tensor | None) -> Tensor | None:
         if self._pass_id not in (None, _running_pass()):
             return None  # An autograd.Function is running a backward pass of its own to this input.
-        placeholder = None
         if grad is not None:
             grad = without_dead_wrappers(grad)
             self._arrived[bucket][index] = grad.to_dense()
-            if grad.layout is torch.strided:  # Autograd accepts no other layout in the gradient's place.
-                placeholder = grad.new_empty(()).expand(grad.shape)
         self._awaited[bucket].discard(index)
         if not self._awaited[bucket]:
             self._deliver(bucket, self._arrived.pop(bucket))
-        return placeholder
+        # Autograd accepts no other layout in a gradient's place.
+        return placeholder if grad is not None and grad.layout is torch.strided else None
 
 
 def _running_pass() -> int | None:
