@@ -7,17 +7,16 @@ import argparse
 import collections
 import time
 
-import contests
 import models
 import torch
-from run import seconds_a_step
+from rows import ROWS
+from timing import seconds_a_step
 
 import gradsync as gs
 from gradsync._guard import channel
 from gradsync._optim import optimizer
 from gradsync._wire import exchange as packet
 
-ROWS = ["transformer", "deep", "deep-autograd", "wide", "adamw"]
 STAGES = {
     "Forward pass": [(models, "next_token_loss"), (models, "squared_error")],
     "Backward pass": [(torch.autograd, "grad"), (torch.autograd, "backward")],
@@ -58,7 +57,7 @@ class Clock:
 
 def profile(row, clock, device, seconds):
     """Each stage's mean over the steps and the ranks, in milliseconds."""
-    (step, _), _ = contests.ROWS[row].contest(device)
+    (step, _), _ = ROWS[row].contest(device)
     step()
     steps = 1 + int(seconds / seconds_a_step(step, 3, device))
     clock.tick()

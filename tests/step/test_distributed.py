@@ -98,7 +98,7 @@ def test_each_rank_holds_its_share_of_a_gradient(ranks):
         assert grads["b"].dtype == torch.float16
         return [x.to_local().untyped_storage().nbytes() for x in (*params.values(), grads["w"])]
 
-    assert ranks(4, work) == [[12_000, 2_000, 16_000]] * 4  # The gradients share a bucket, in float32.
+    assert ranks(4, work) == [[12_000, 2_000, 16_000]] * 4  # The gradients share one buffer, in float32.
 
 
 def test_the_other_options_and_transforms(ranks, engine):

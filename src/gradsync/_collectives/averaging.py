@@ -27,4 +27,6 @@ def average(total: _Total, count: Scalar, scale: Scalar = 1, *, in_place: bool =
     by = divisor(count) * scale
     if not (in_place and isinstance(total, Tensor)):
         return cast(_Total, total / by)
-    return total.div_(by) if isinstance(by, Tensor) or by != 1 else total
+    if isinstance(by, Tensor) or by != 1:
+        total.div_(by)
+    return total

@@ -52,8 +52,9 @@ def read_on_host(counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
 class GradientSink(Protocol):
     """Where the gradients of the passes go."""
 
-    is_sending: bool
-    """Whether complete buckets leave at once, so that each should be handed over as early as can be."""
+    @property
+    def is_sending(self) -> bool:
+        """Whether complete buckets leave at once, so that each should be handed over as early as can be."""
 
     def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
         """The inputs whose gradients it wants together, by the number of their bucket."""
@@ -93,9 +94,10 @@ def split_passes(
     """The passes that `planned` takes on this graph. `starts` has each loss with a graph, and its seed."""
     passes = []
     for plan in planned:
-        objectives = [
-            Objective(name, *starts.get(name, (None, 0)), tags) for name, tags in plan.stops.items()
-        ]
+        objectives = []
+        for name, stops in plan.stops.items():
+            value, seed = starts.get(name, (None, 0))
+            objectives.append(Objective(name, value, seed, stops))
         passes += [(plan, backward) for backward in passes_for(objectives, scope)]
     return passes
 

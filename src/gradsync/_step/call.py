@@ -142,7 +142,7 @@ class Call:
 
     def batch(self, piece: Piece) -> list[Any]:
         """The arguments that `fn` gets as they are: all but the parameters and the state."""
-        given = {**dict(enumerate(self._args)), **self._kwargs, **piece.arguments}
+        given = dict([*enumerate(self._args), *self._kwargs.items(), *piece.arguments.items()])
         ours = {*self.positions, 1} if self.options.has_state else set(self.positions)
         return [value for key, value in given.items() if key not in ours]
 

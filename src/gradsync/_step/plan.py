@@ -129,9 +129,9 @@ def _code_of(fn: Any) -> Hashable:
     """What stays the same when a function is made again, with another closure or other arguments."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    code = getattr(fn, "__code__", type(fn))
+    code: Any = getattr(fn, "__code__", type(fn))
     wrapped = getattr(fn, "__wrapped__", None)  # A decorator gives one code to all that it wraps.
-    return code if wrapped is None else (code, _code_of(wrapped))
+    return code, None if wrapped is None else _code_of(wrapped)
 
 
 def _make_plan(

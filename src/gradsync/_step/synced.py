@@ -146,7 +146,7 @@ class SyncedGradients:
             )
 
         def plan_for(kinds: Kinds) -> Plan:
-            return call.plan(kinds, self._state and self._state.layout, self._wire)
+            return call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
 
         def next_manifest(kinds: Kinds) -> Manifest:
             plan = plan_for(kinds)

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import DebugLevel, get_debug_level  # type: ignore[attr-defined]
 
+from gradsync._transport.memory import allocate
+
 _SECONDS_TO_POLL = 0.01 if sys.platform == "linux" else 0
 # Later versions of torch have renamed these two, and warn of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -110,7 +112,7 @@ class Transport:
         if not self._sends or not flat.numel():
             return Transfer([], flat.clone, self.is_queued(flat))
         if self._uses_gloo(flat):  # Its own reduce-scatter takes more than twice as long.
-            parts = torch.empty_like(flat)
+            parts = allocate(flat.numel(), flat.dtype, flat.device)
             work = dist.all_to_all_single(parts, flat, group=self.group(), async_op=True)
             return Transfer(
                 [work], lambda: parts.view(self.size, -1).sum(0, dtype=parts.dtype), self.is_queued(flat)
@@ -121,7 +123,7 @@ class Transport:
 
     def all_gather(self, flat: Tensor) -> Transfer:
         """The result has every rank's `flat` as a row. It travels as bytes, so any dtype will do."""
-        rows = flat.new_empty(self.size, flat.numel())
+        rows = allocate(self.size * flat.numel(), flat.dtype, flat.device).view(self.size, flat.numel())
         if not self._sends or not flat.numel():
             rows.copy_(flat)
             works = []

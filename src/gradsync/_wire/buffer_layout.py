@@ -35,6 +35,8 @@ class Bucket(NamedTuple):
     layout: Layout
     span: slice | None
     """Where it lies in the buffer; `None` for sharded leaves."""
+    part: slice
+    """For sharded leaves, where this rank's part of their sum lies among the other such parts."""
 
 
 class Message(NamedTuple):
@@ -84,18 +86,23 @@ class BufferLayout:
         }
         """The inputs whose gradients are `DTensor`s, or belong on another device than the buffer's."""
         self.buckets: list[Bucket] = []
-        self.row_spans: dict[str, slice] = {}
+        self.row_spans: dict[str, tuple[slice, slice]] = {}
+        """Where each row lies in the buffer, and among the parts."""
         self.members: dict[str, dict[int, tuple[int, ...]]] = {}
         """For each row, the inputs of each of its buckets, by the bucket's number."""
-        end = 0
+        end = self.parts_size = 0
         for row, inputs in rows.items():
-            start, self.members[row] = end, {}
+            start, first_part, self.members[row] = end, self.parts_size, {}
             for members, layout in self._cut(inputs):
-                span = None if isinstance(layout, ShardedLayout) else slice(end, end + layout.size)
-                end = span.stop if span else end
+                if isinstance(layout, ShardedLayout):
+                    span, part = None, slice(self.parts_size, self.parts_size + layout.part_size)
+                    self.parts_size = part.stop
+                else:
+                    span, part = slice(end, end + layout.size), slice(0)
+                    end = span.stop
                 self.members[row][len(self.buckets)] = members
-                self.buckets.append(Bucket(row, members, layout, span))
-            self.row_spans[row] = slice(start, end)
+                self.buckets.append(Bucket(row, members, layout, span, part))
+            self.row_spans[row] = slice(start, end), slice(first_part, self.parts_size)
         self.state_span = slice(end, end + tail.state)
         # With overlap, a scalar for each bucket says when it was complete.
         self.size = self.state_span.stop + tail.scalars + len(self.buckets) * wire.overlap + CHECKSUM_SIZE
@@ -130,7 +137,7 @@ class BufferLayout:
         together = tuple(sorted(set(order).difference(alone)))
         messages = []
         for number in alone:
-            _, _, layout, span = self.buckets[number]
+            _, _, layout, span, _ = self.buckets[number]
             # On a 2-D mesh several ranks hold each shard, so all get the whole sum and keep their part.
             scatters = isinstance(layout, ShardedLayout) and layout.shards == self.wire.ranks
             operation = "reduce_scatter" if scatters else "all_reduce"

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from gradsync._torch.foreach import add_each
+from gradsync._transport.memory import allocate
 from gradsync._tree.scalars import Scalar
 from gradsync._wire.buffer_layout import BufferLayout
 from gradsync._wire.layout import ShardedLayout
-from gradsync._wire.memory import allocate
 
 
 class GradBuffer:
@@ -24,17 +24,20 @@ class GradBuffer:
         """For each row, the inputs that have had a gradient on this rank."""
         self._filled: dict[int, tuple[Tensor, list[Tensor]]] = {}
         """The memory and the slots of each bucket that has been written."""
-        self._parts: dict[int, Tensor] = {}
-        """This rank's part of each sharded bucket that has been reduced."""
 
     @functools.cached_property
     def flat(self) -> Tensor:
         """It is allocated at the first write, by when the backward pass has freed some activations."""
-        return allocate(self.layout.size, self.layout.dtype, self.layout.wire.device)
+        return self._allocate(self.layout.size)
+
+    @functools.cached_property
+    def parts(self) -> Tensor:
+        """This rank's parts of the sharded buckets, once they have been summed."""
+        return self._allocate(self.layout.parts_size)
 
     def add(self, number: int, grads: Mapping[int, Tensor], factor: Scalar = 1) -> None:
         """Add `factor * grads` to a bucket. `grads` has some of its leaves, by position among the inputs."""
-        row, inputs, layout, span = self.layout.buckets[number]
+        row, inputs, layout, span, _ = self.layout.buckets[number]
         self.used[row].update(grads)
         if number not in self._filled:
             memory = self._allocate(layout.size) if span is None else self.flat[span]
@@ -51,7 +54,7 @@ class GradBuffer:
     def absorb(self, other: "GradBuffer", factor: Scalar = 1) -> None:
         """Move `factor * other` into this buffer, whose layout may differ but has all that `other` holds."""
         for number in list(other._filled):
-            row, inputs, layout, _ = other.layout.buckets[number]
+            row, inputs, layout, *_ = other.layout.buckets[number]
             contents = dict(zip(inputs, layout.contents(other._filled.pop(number)[1]), strict=True))
             used = other.used[row].intersection(inputs)
             for own, members in self.layout.members[row].items() if used else ():
@@ -69,21 +72,18 @@ class GradBuffer:
         is_sharded = self.layout.buckets[number].span is None
         return (self._filled.pop(number) if is_sharded else self._filled[number])[0]
 
-    def keep_part(self, number: int, part: Tensor) -> None:
-        self._parts[number] = part.to(self.layout.dtype)
-
     def sums(self, row: str) -> list[Tensor]:
         """After the exchange: all the memory that a row's gradient lies in."""
-        parts = [self._parts[number] for number in self.layout.members[row] if number in self._parts]
-        return [self.flat[self.layout.row_spans[row]], *parts]
+        span, parts = self.layout.row_spans[row]
+        return [self.flat[span], self.parts[parts]] if self.layout.parts_size else [self.flat[span]]
 
     def gradients(self, row: str) -> dict[int, Tensor]:
         """After the exchange: the row's leaves, as views where the dtype allows, placed like the inputs."""
         found: dict[int, Tensor] = {}
         for number, inputs in self.layout.members[row].items():
-            layout = self.layout.buckets[number].layout
+            _, _, layout, _, part = self.layout.buckets[number]
             if isinstance(layout, ShardedLayout):
-                found.update(zip(inputs, layout.read_part(self._parts[number]), strict=True))
+                found.update(zip(inputs, layout.read_part(self.parts[part]), strict=True))
             else:
                 found.update(zip(inputs, layout.read(self._filled[number][1]), strict=True))
         for index in self.layout.placed_elsewhere & found.keys():
@@ -97,7 +97,7 @@ class GradBuffer:
     def _write(
         self, number: int, memory: Tensor, grads: Mapping[int, Tensor], factor: Scalar
     ) -> list[Tensor]:
-        _, inputs, layout, _ = self.layout.buckets[number]
+        _, inputs, layout, *_ = self.layout.buckets[number]
         slots = layout.views(memory)
         layout.write(slots, list(map(grads.get, inputs)))
         if isinstance(factor, Tensor):  # A piece that counts nothing adds nothing, even if it has a NaN.

@@ -64,11 +64,11 @@ class ShardedLayout(Layout):
         super().__init__(
             spec._replace(shape=(math.ceil(spec.shape[0] / shards), *spec.shape[1:])) for spec in self._whole
         )
-        self._part_size, self.size = self.size, self.size * shards
+        self.part_size, self.size = self.size, self.size * shards
 
     def views(self, flat: Tensor) -> list[Tensor]:
         return [
-            flat.as_strided((self.shards, *shape), (self._part_size, *strides), flat.storage_offset() + start)
+            flat.as_strided((self.shards, *shape), (self.part_size, *strides), flat.storage_offset() + start)
             for shape, strides, start in self._slots
         ]
 

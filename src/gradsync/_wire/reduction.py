@@ -23,7 +23,7 @@ from gradsync._wire.grad_buffer import GradBuffer
 
 _SHARDED_IN_FLIGHT = 2  # Each holds a whole bucket's memory.
 
-_orders: weakref.WeakKeyDictionary[Channel, dict[str, tuple[int, ...]]] = weakref.WeakKeyDictionary()
+_orders: weakref.WeakKeyDictionary[Channel, dict[bytes, tuple[int, ...]]] = weakref.WeakKeyDictionary()
 """The orders that each group has learnt, by the digest of the manifest in the default order."""
 
 
@@ -84,7 +84,8 @@ class Reduction:
         if message.span is None:
             [number] = message.buckets
             is_whole = message.operation == "all_reduce"
-            self.buffer.keep_part(number, self._own_part(number, result) if is_whole else result)
+            part = self._own_part(number, result) if is_whole else result
+            self.buffer.parts[self.buffer.layout.buckets[number].part].copy_(part)
         elif result.dtype != self.buffer.layout.dtype:
             self.buffer.flat[message.span].copy_(result)
 
@@ -93,7 +94,7 @@ class Reduction:
         placement = layout.specs[layout.buckets[number].inputs[0]].placement
         assert placement is not None
         [shard] = placement.local_rows(placement.shards)
-        return whole.unflatten(0, (placement.shards, len(whole) // placement.shards))[shard].clone()
+        return whole.tensor_split(placement.shards)[shard]
 
     def _learn_order(self, times: Tensor) -> None:
         """The first time, this waits for the device."""

@@ -10,10 +10,10 @@ from torch import Tensor
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
 from gradsync._guard.manifest import Manifest
+from gradsync._transport.memory import allocate
 from gradsync._tree.leaves import Spec, widest_real
 from gradsync._wire.exchange import CHECKSUM_SIZE, Exchange
 from gradsync._wire.layout import Layout
-from gradsync._wire.memory import allocate
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 

@@ -1,7 +1,8 @@
 """Memory for the flat buffers.
 
 A GPU's allocator recycles memory. A CPU's hands large blocks back to the system, and then pays a page fault
-for every 4 kB of the next one. So one large block is kept, once the last tensor that views it is gone.
+for every 4 kB of the next one. Blocks of a few megabytes it keeps, but they fragment its heap. So large
+blocks are mapped here, with huge pages, and one is kept for reuse once the last tensor that views it is gone.
 """
 
 import collections
