@@ -1,13 +1,14 @@
 """Each private torch name in `gradsync._torch.optim` still means what it meant."""
 
 import copy
+import itertools
 import math
 
 import pytest
 import torch
 from torch.optim.adam import adam
 
-from gradsync._torch.optim import fused_adam, multiply_each, norm_each
+from gradsync._torch.optim import cpu_adam, fused_adam, multiply_each, norm_each
 
 
 def test_norm_each():
@@ -42,3 +43,19 @@ def test_fused_adam(decoupled, found_inf):
     fused_adam(*ours, **settings)
     adam(*theirs, fused=True, **settings)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_cpu_adam_gives_the_bits_of_torchs_default(dtype):
+    for amsgrad, maximize, decoupled, decay in itertools.product([False, True], repeat=4):
+        columns = [[torch.rand(shape, dtype=dtype) for shape in [(), 0, 7, (33, 65)]] for _ in range(5)]
+        ours = [*columns, [torch.tensor(count) for count in (0.0, 3.0, 3.0, 1234.0)]]
+        theirs = copy.deepcopy(ours)
+        settings = dict(
+            zip(["lr", "beta1", "beta2", "eps"], torch.rand(4).double().div(1.1).tolist(), strict=True)
+        )
+        settings |= {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled}
+        for _ in range(3):
+            cpu_adam(*ours, weight_decay=0.3 * decay, **settings)
+            adam(*theirs, weight_decay=0.3 * decay, **settings)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""A step of Adam or AdamW on leaves that have their state, through the functions that those classes call.
+"""A step of Adam or AdamW on leaves that have their state, through the kernels that those classes call.
 
 For a small model, going through an instance, its `.grad`s and its `state` takes longer than the arithmetic.
 """
@@ -13,11 +13,13 @@ from torch.optim.adam import adam
 
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
-from gradsync._torch.optim import fused_adam
+from gradsync._torch.optim import cpu_adam, fused_adam
 
 _Tensors: TypeAlias = list[Tensor]
 _Columns: TypeAlias = tuple[_Tensors, _Tensors, _Tensors, _Tensors, _Tensors, _Tensors]
 
+_NUMBERS = ("lr", "beta1", "beta2", "eps", "weight_decay")
+_FULL_PRECISION = (torch.float32, torch.float64)
 _SMALL_LEAF = 2**14
 """Up to this many elements, a CPU spends more time on Python's calls for a leaf than on its arithmetic."""
 
@@ -38,18 +40,18 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
         settings = {"beta1": beta1, "beta2": beta2, "found_inf": found_inf}
         for name in ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize"):
             settings[name] = group[name]
-        has_tensors = any(isinstance(x, Tensor) for x in (beta1, beta2, group["lr"]))
-        if group["fused"] and not has_tensors:
-            fused_adam(*_columns(recipe, group, batch), **settings)
-            continue
-        settings |= {
-            "fused": group["fused"],
-            "capturable": group["capturable"],
-            "has_complex": first.is_complex(),
-        }
-        for foreach, part in [(group["foreach"], batch)] if has_tensors else _by_foreach(group, batch):
+        # Only torch's own function takes tensors as hyperparameters.
+        if not any(isinstance(settings[name], Tensor) for name in _NUMBERS):
+            if group["fused"]:
+                fused_adam(*_columns(recipe, group, batch), **settings)
+                continue
+            small, batch = _split_off_small(group, batch)
+            if small:
+                cpu_adam(*_columns(recipe, group, small), **settings)
+        if batch:
+            settings |= {name: group[name] for name in ("foreach", "fused", "capturable")}
             with torch.no_grad():
-                adam(*_columns(recipe, group, part), foreach=foreach, **settings)
+                adam(*_columns(recipe, group, batch), has_complex=first.is_complex(), **settings)
 
 
 @functools.cache
@@ -57,17 +59,13 @@ def _defaults(cls: type) -> dict[str, Any]:
     return dict(cls([torch.empty(0)]).defaults)
 
 
-def _by_foreach(group: dict[str, Any], batch: list[Leaf]) -> list[tuple[bool | None, list[Leaf]]]:
-    """The value of `foreach` for each part of the batch.
-
-    On a CPU, foreach runs the kernels of the default from a loop in C++, and so gives the same bits.
-    """
+def _split_off_small(group: dict[str, Any], batch: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
+    """The leaves that `cpu_adam` takes, and the others."""
     first = batch[0].param
-    is_open = group["foreach"] is None and group["fused"] is None and not group["capturable"]
-    if not (is_open and first.is_cpu and first.dtype in (torch.float32, torch.float64)):
-        return [(group["foreach"], batch)]
+    if group["foreach"] or group["capturable"] or not first.is_cpu or first.dtype not in _FULL_PRECISION:
+        return [], batch
     small = [leaf for leaf in batch if leaf.param.numel() <= _SMALL_LEAF]
-    return [(True, small), (None, [leaf for leaf in batch if leaf.param.numel() > _SMALL_LEAF])]
+    return small, [leaf for leaf in batch if leaf.param.numel() > _SMALL_LEAF]
 
 
 def _columns(recipe: Recipe, group: dict[str, Any], batch: list[Leaf]) -> _Columns:

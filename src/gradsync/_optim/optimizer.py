@@ -30,7 +30,7 @@ def optimizer(
 ) -> "Optimizer":
     """Turn an optimizer class into an `init` and a `step` that take and return pytrees.
 
-    The class's own code does the arithmetic, so the results are its own, bit for bit.
+    The results are the class's own, bit for bit.
 
     Args:
         cls: An optimizer class that needs no closure, from `torch.optim` or another package.
