@@ -124,14 +124,13 @@ class Transport:
     def all_gather(self, flat: Tensor) -> Transfer:
         """The result has every rank's `flat` as a row. It travels as bytes, so any dtype will do."""
         rows = allocate(self.size * flat.numel(), flat.dtype, flat.device).view(self.size, flat.numel())
+        rows[self.rank] = flat
         if not self._sends or not flat.numel():
-            rows.copy_(flat)
             works = []
         elif self._uses_gloo(flat):  # Its own all-gather takes three times as long.
-            rows[self.rank] = flat
             works = [self._broadcast(row, src) for src, row in enumerate(rows.view(torch.uint8))]
         else:
-            everyone, mine = rows.view(-1).view(torch.uint8), flat.view(torch.uint8)
+            everyone, mine = rows.view(-1).view(torch.uint8), rows[self.rank].view(torch.uint8)
             works = [_all_gather(everyone, mine, group=self.group(), async_op=True)]
         return Transfer(works, lambda: rows, self.is_queued(flat))
 
