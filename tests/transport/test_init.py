@@ -254,6 +254,14 @@ def test_local_rank_3_chooses_its_gpu(gpus, env, options, index):
             set_device.assert_called_once_with(torch.device("cuda", index))
 
 
+def test_a_world_of_one_keeps_its_gpu_after_distribute():
+    gs.distribute(torch.ones(2))
+    with mock.patch.multiple(
+        torch.cuda, is_available=lambda: True, device_count=lambda: 1, set_device=mock.Mock()
+    ):
+        assert gs.init().device == torch.device("cuda", 0)
+
+
 def test_an_xpu_gets_its_index_and_its_back_end():
     set_device = mock.Mock()
     xpu = mock.patch.multiple(torch.xpu, device_count=lambda: 4, set_device=set_device)

@@ -9,7 +9,7 @@ from gradsync._collectives.broadcast import check_tree
 from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
 from gradsync._guard.channels import channel_of
-from gradsync._transport.world import Group, default_group
+from gradsync._transport.world import Group, ensure_group
 from gradsync._tree.distributed import Placement
 from gradsync._tree.leaves import common_device, is_inexact, reject_hidden_tensors
 from gradsync._tree.structure import Tree, flatten
@@ -61,9 +61,7 @@ def _checked(mesh: Any, group: Group, device_type: str) -> "DeviceMesh":
 
 def _mesh_over(group: Group, device_type: str) -> "DeviceMesh":
     channel_of(group)  # It raises for a bad group, and for a job that has not called `gs.init`.
-    if default_group() is None:  # A DTensor needs a process group, even in a world of one.
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
-    return _mesh_of(group or default_group(), device_type)
+    return _mesh_of(group or ensure_group(), device_type)
 
 
 @functools.lru_cache(maxsize=8)

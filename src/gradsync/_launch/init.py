@@ -25,6 +25,7 @@ from gradsync._transport.world import (
     choose_device,
     default_group,
     device_of,
+    groups_of_one,
     worlds,
 )
 
@@ -59,7 +60,7 @@ def init(
     group, place = default_group(), find_place(os.environ)
     if group is not None and group in worlds and device is None:
         return worlds[group]
-    if group is None:
+    if group is None or group in groups_of_one:
         local_rank = place.local_rank if place else 0
         chosen = choose_device(device, backend, local_rank)
         if place is None or place.size == 1:

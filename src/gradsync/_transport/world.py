@@ -32,10 +32,24 @@ class World(NamedTuple):
 
 
 worlds: weakref.WeakKeyDictionary[dist.ProcessGroup, World] = weakref.WeakKeyDictionary()
+groups_of_one: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+"""Those that `ensure_group` made. They say nothing of the device that the user wants."""
 
 
 def default_group() -> Group:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def ensure_group() -> dist.ProcessGroup:
+    """The default group. A world of one gets one too, since a `DTensor` needs it."""
+    is_missing = default_group() is None
+    if is_missing:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    group = dist.group.WORLD
+    assert group is not None
+    if is_missing:
+        groups_of_one.add(group)
+    return group
 
 
 def default_device() -> torch.device:
