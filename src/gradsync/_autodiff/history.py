@@ -20,6 +20,8 @@ class EngineHistory:
         """Why `engine="auto"` left torch.func, as `step.explain` shows it."""
         self.passed: dict[Hashable, None] = {}
         """The graphs that have passed the checks, known by their size and their losses."""
+        self.uses_other_generators = False
+        """Whether fn has drawn from Python's or NumPy's generator, whose states are slow to save."""
         self._runs_until_watch, self._events = 0, Ownership.events
         self.warnings = WarnOnce()
 

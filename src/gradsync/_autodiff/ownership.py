@@ -13,6 +13,7 @@ Neither a reference model nor perturbed parameters are a fault, so a tree that m
 gets no warning. On a steady step, each check compares two lists of addresses or write counts.
 """
 
+import operator
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from gradsync._torch.autograd import write_count, write_counts
 from gradsync._torch.func import unwrapped
 from gradsync._tree.distributed import is_distributed
 
+requires_grad = operator.attrgetter("requires_grad")
 CALL_AGAIN = "Call `gs.functional` again after changing the module, and use the new `params`."
 
 
@@ -97,9 +99,11 @@ class Ownership:
     def edits(self, parameters: Mapping[str, Tensor]) -> set[str]:
         """The parameters that have other memory than when last seen, or were written while left behind."""
         own = list(parameters.values())
-        now = dict(zip(parameters, addresses(own), strict=True))
-        if now == self._addresses and not (self._is_behind and write_counts(own) != self._writes):
+        found = addresses(own)
+        is_written = self._is_behind and write_counts(own) != self._writes
+        if parameters is self.parameters and found == list(self._addresses.values()) and not is_written:
             return set()
+        now = dict(zip(parameters, found, strict=True))
         edited = {name for name in now.keys() | self._addresses if now.get(name) != self._addresses.get(name)}
         if self._is_behind:
             counts = dict(zip(self._addresses, self._writes, strict=True))
@@ -125,8 +129,10 @@ class Ownership:
         """A gradient is being taken at the leaves `tracked`."""
         leaves, own = unwrapped(tracked.values()), self.parameters
         self._tree = tree = dict(zip(tracked, addresses(leaves), strict=True))
-        self._frozen = {address: name for name, address in tree.items() if not own[name].requires_grad}
-        frozen = set(self._frozen.values())
+        frozen = set()
+        if not all(map(requires_grad, own.values())):
+            frozen = {name for name in tree if not own[name].requires_grad}
+        self._frozen = {tree[name]: name for name in frozen}
         self.always_frozen = frozen if self.always_frozen is None else frozen & self.always_frozen
         if tree.items() <= self._addresses.items():
             self._was_shared, self._is_behind = True, False

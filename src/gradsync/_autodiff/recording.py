@@ -9,7 +9,6 @@ the first backward pass. Only the outermost transform decides: a nested one uses
 """
 
 import contextlib
-import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ from gradsync._autodiff.graph import nodes_since, user_function_name
 from gradsync._autodiff.history import EngineHistory
 from gradsync._autodiff.injection import finding_injections
 from gradsync._autodiff.module_calls import ModuleCalls
-from gradsync._autodiff.ownership import addresses, check_direct_use, ownership_of
+from gradsync._autodiff.ownership import addresses, check_direct_use, ownership_of, requires_grad
 from gradsync._autodiff.reentry import refusing_reentry
 from gradsync._autodiff.refusals import Refusal, advising, reason_to_leave_func, refusing_torch_collectives
 from gradsync._autodiff.rollback import Rollback
@@ -98,7 +97,9 @@ def evaluating(piece: int | None) -> Iterator[Scope]:
 
 def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> "_Run":
     """See [Note: engine="auto"]."""
-    log, rollback = CollectiveLog(), Rollback(task.inputs[0].device)
+    log, rollback = CollectiveLog(), Rollback()
+    rollback.keep_torch_generators(task.inputs[0].device)
+    others = rollback.keep_other_generators() if is_watched or history.uses_other_generators else None
     first_node, writes = next_node_number(), write_counts(task.inputs)
     rollback.keep(task.batch, enters_objects=True)
     if is_watched:  # Most refusals come at the first run, and only that one pays for a full search.
@@ -113,13 +114,17 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
 
     try:
         with refusing_torch_collectives():
-            return _Run(task, history, "func", is_watched, log, keep_module)
+            run = _Run(task, history, "func", is_watched, log, keep_module)
     except RuntimeError as error:
         if (reason := reason_to_leave_func(error)) is None:
             raise
+    else:
+        if is_watched:
+            history.uses_other_generators |= others != Rollback().keep_other_generators()
+        return run
     check_unwritten(task.inputs, writes, task.params)
     rollback.restore()
-    left = Rollback(task.inputs[0].device)
+    left = Rollback()
     left.keep(task.batch, enters_objects=True)
     left.keep(task.fn, enters_objects=False)
     has_iterator = bool(left.iterators)
@@ -198,7 +203,7 @@ class _Run:
         if (after := addresses(tracked)) != before:
             moved = zip(self._task.params.names, before, after, strict=True)
             self.warnings.append(findings.lost_write(next(name for name, a, b in moved if a != b)))
-        if not all(map(operator.attrgetter("requires_grad"), tracked)):
+        if not all(map(requires_grad, tracked)):
             for x in tracked:
                 x.requires_grad_()
 
@@ -237,7 +242,7 @@ class _Run:
             yield ()
         if self._watch is not None:
             history.note_watched()
-            batch = Rollback(task.inputs[0].device)
+            batch = Rollback()
             batch.keep(task.batch, enters_objects=True)
             replicated = task.inputs, task.state, self._log.results()
             self.warnings += findings.drifting_writes(

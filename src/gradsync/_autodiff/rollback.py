@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import operator
+import pickle
 import random
 import sys
 import types
@@ -24,23 +25,30 @@ _PLAIN = (Tensor, str, bytes, int, float, type(None), type, types.ModuleType)
 
 
 class Rollback:
-    """The random generators as they are now, and whichever objects are given to `keep`."""
+    """The generators and objects that it has been asked to keep, as they were then."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._undo: list[Callable[[], Any]] = [
-            functools.partial(torch.set_rng_state, torch.get_rng_state()),
-            functools.partial(random.setstate, random.getstate()),
-        ]
-        if device.type not in ("cpu", "meta"):
-            module = torch.get_device_module(device)
-            self._undo.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
-        if (numpy := sys.modules.get("numpy.random")) is not None:
-            self._undo.append(functools.partial(numpy.set_state, numpy.get_state(legacy=False)))
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         """The tensors that were found in those objects."""
         self.iterators: list[Iterator[Any]] = []
         """The iterators that were found, which cannot be rewound."""
+
+    def keep_torch_generators(self, device: torch.device) -> None:
+        self._undo.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+        if device.type not in ("cpu", "meta"):
+            module = torch.get_device_module(device)
+            self._undo.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
+
+    def keep_other_generators(self) -> bytes:
+        """Remember Python's generator and NumPy's. The result changes whenever either is used."""
+        states = [random.getstate()]
+        self._undo.append(functools.partial(random.setstate, states[0]))
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            states.append(numpy.get_state(legacy=False))
+            self._undo.append(functools.partial(numpy.set_state, states[1]))
+        return pickle.dumps(states)
 
     def keep(self, root: Any, enters_objects: bool) -> None:
         """Remember the containers that can be reached from `root`.

@@ -40,7 +40,7 @@ def assign_grads(
         assert params["bias"] == model.bias
         ```
     """
-    own = dict(_checked(module).named_parameters())
+    own = _parameters_of(module)
     pairs, buffers = _matched(own, grads, "grads"), _matched_state(module, state)
     ownership = ownership_of(module)
     was_frozen = {id(own.get(name)) for name in ownership.always_frozen or ()}
@@ -82,17 +82,17 @@ def assign_params(
         assert model(torch.ones(3)) == 0 and params["bias"] != 0
         ```
     """
-    own = dict(_checked(module).named_parameters())
+    own = _parameters_of(module)
     pairs, buffers = _matched(own, params, "params"), _matched_state(module, state)
     _point(pairs, copy=False)
     _point(buffers, copy=True)
     ownership_of(module).share(own, [name for name, x in params.items() if x is not None])
 
 
-def _checked(module: nn.Module) -> nn.Module:
+def _parameters_of(module: nn.Module) -> Mapping[str, Tensor]:
     if not isinstance(module, nn.Module):
         raise UsageError(f"The first argument is the nn.Module to fill, but it is a {type(module).__name__}.")
-    return module
+    return dict(module.named_parameters())
 
 
 def _matched(own: Mapping[str, Tensor], values: Mapping[str, Tensor | None], what: str) -> _Pairs:

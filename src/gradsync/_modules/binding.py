@@ -44,15 +44,23 @@ class Binding:
         self.slots = {id(slot.own): slot for slot in self.parameters + self.buffers}
         self.recurrent = [slot for slot in self.parameters if isinstance(slot.module, nn.RNNBase)]
         self.own_parameters = read((slot, slot.own) for slot in self.parameters)
-        self.buffer_names = {name for slot in self.buffers for name in slot.names.values()}
+        self.buffer_names = dict.fromkeys(name for slot in self.buffers for name in slot.names.values())
         self._derived = [(sub, name) for sub in self._modules for name in derived_attributes(sub)]
-        self._parameter_tables = [_own(sub, PARAMETERS) for sub in self._modules]
-        self._buffer_tables = [_own(sub, BUFFERS) for sub in self._modules]
-        self._parts, self._buffer_entries = self._current_parts(), self._current_buffer_entries()
+        tables = [_own(sub, kind) for sub in self._modules for kind in (PARAMETERS, BUFFERS)]
+        self._empty_tables = [table for table in tables if not table]
+        self._parameter_tables = [slot.own for slot in self.parameters]
+        self._buffer_tables = [slot.own for slot in self.buffers]
+        self._submodules = [attributes[SUBMODULES].copy() for attributes in self.attributes]
+        self._parameter_entries = list(values_of(self._parameter_tables))
+        self._buffer_entries = list(map(list, self._buffer_tables))
 
     def is_current(self) -> bool:
-        parts = self._current_parts()
-        return is_same(parts, self._parts) and self._current_buffer_entries() == self._buffer_entries
+        return (
+            not any(self._empty_tables)
+            and list(map(operator.itemgetter(SUBMODULES), self.attributes)) == self._submodules
+            and list(map(list, self._buffer_tables)) == self._buffer_entries
+            and is_same(list(values_of(self._parameter_tables)), self._parameter_entries)
+        )
 
     def own_buffers(self) -> dict[str, Tensor]:
         return read((slot, slot.own) for slot in self.buffers)
@@ -71,13 +79,6 @@ class Binding:
             return
         for attributes in self.attributes:
             attributes |= {k: without_dead_wrappers(x) for k, x in attributes.items() if type(x) is Tensor}
-
-    def _current_parts(self) -> list[Any]:
-        submodules = filter(None, map(operator.itemgetter(SUBMODULES), self.attributes))
-        return [*values_of(self._parameter_tables), *(sub for table in submodules for sub in table.values())]
-
-    def _current_buffer_entries(self) -> list[str]:
-        return list(itertools.chain.from_iterable(self._buffer_tables))
 
 
 def read(tables: Iterable[tuple[Slot, Table]]) -> dict[str, Tensor]:

@@ -15,8 +15,10 @@ from gradsync._torch.func import func_level, level_of
 from gradsync._tree.distributed import is_distributed
 
 
-def check_names(given: Any, needed: Collection[str], known: Collection[str], what: str) -> None:
+def check_names(given: Any, needed: Collection[str], known: Mapping[str, Any], what: str) -> None:
     """Raise unless `given` is a dict with none but `known` names, and all the `needed` ones among them."""
+    if type(given) is dict and given.keys() == needed == known.keys():
+        return
     if not isinstance(given, Mapping):
         raise UsageError(
             f"Expected the module's {what}, a dict by name, but got a {type(given).__name__}. "

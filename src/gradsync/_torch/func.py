@@ -35,10 +35,8 @@ def without_dead_wrappers(tensor: Tensor) -> Tensor:
 def unwrapped(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The plain tensors that hold the values of `tensors`."""
     has_wrapper, unwrap = _C._functorch.is_functorch_wrapped_tensor, _C._functorch.get_unwrapped
-    plain = list(tensors)
-    while any(map(has_wrapper, plain)):
-        plain = [unwrap(x) if has_wrapper(x) else x for x in plain]
-    return plain
+    plain = [unwrap(x) if has_wrapper(x) else x for x in tensors]
+    return unwrapped(plain) if any(map(has_wrapper, plain)) else plain
 
 
 def is_tracked(tensor: Tensor) -> bool:
