@@ -1,9 +1,12 @@
 """`engine="auto"`: what torch.func refuses runs under plain autograd, as if it had run only once."""
 
 import concurrent.futures
+import gc
+import queue
 import random
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -264,3 +267,43 @@ def test_the_advice_for_cudnn_matches_torchs_words():
     )
     with refused("cudnn.flags(enabled=False)"), advising():
         raise NotImplementedError(said)
+
+
+@pytest.mark.parametrize("refuse", [needs_autograd, lambda x: x + x.data])
+def test_the_refused_runs_activations_are_freed_before_the_second_run(refuse):
+    seen = queue.SimpleQueue()
+
+    def loss(w):
+        assert seen.empty() or seen.get()() is None
+        hidden = w.exp()
+        seen.put(weakref.ref(torch.func.debug_unwrap(hidden).untyped_storage()))
+        return refuse(hidden.sin()).sum()
+
+    gc.disable()
+    try:
+        gs.grad(loss)(torch.ones(3))
+    finally:
+        gc.enable()
+    assert seen.qsize() == 1
+
+
+def test_the_users_own_objects_are_rolled_back():
+    class Schedule:
+        steps = 0
+
+        def advance(self):
+            self.steps += 1
+            return self.steps
+
+    schedule = Schedule()
+    assert gs.grad(lambda w: needs_autograd(w * schedule.advance()))(torch.ones(())) == 1
+
+
+def test_after_a_fallback_a_direct_call_is_still_an_error_on_every_call():
+    model, x = nn.Linear(1, 1), torch.ones(1)
+    params, apply = gs.functional(model)
+    step = gs.grad(lambda p, is_direct: needs_autograd(model(x) if is_direct else apply(p, x)))
+    for _ in range(3):
+        step(params, False)
+    with refused("'weight'", "directly"):
+        step(params, True)

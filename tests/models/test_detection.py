@@ -84,7 +84,7 @@ def test_the_dict_of_losses_equals_the_models_own_loss(ranks, box_counts):
         mine = images[world.rank :: world.size]
         pieces = gs.Microbatches(collate(mine[start : start + 2]) for start in range(0, len(mine), 2))
         with in_float64():
-            (values, outputs), grads = make_step(make_model(), "autograd")(params, pieces)
+            (values, outputs), grads = make_step(make_model(), "auto")(params, pieces)
         assert sum(len(output.pred_boxes) for output in outputs) == len(mine)
         assert not any(x.requires_grad for output in outputs for x in output.loss_dict.values())
         return values, grads

@@ -132,3 +132,18 @@ def test_a_vector_quantizer_that_syncs_its_own_codebook(ranks):
         return F.mse_loss(model[2](codes), x) + commitment
 
     check(ranks, make, loss, torch.randn(3, 4, 6, 3), atol=1e-5, dtype=torch.float32)  # It casts to float32.
+
+
+def test_bloom_with_gradient_checkpointing(ranks):
+    def make():
+        import transformers
+
+        config = transformers.BloomConfig(vocab_size=11, hidden_size=8, n_layer=2, n_head=2, use_cache=False)
+        model = transformers.BloomForCausalLM(config)
+        model.gradient_checkpointing_enable()
+        return model
+
+    def loss(model, tokens):
+        return model(tokens, labels=tokens).loss
+
+    check(ranks, make, loss, torch.randint(11, (2, 4, 5)), atol=1e-6)  # Its softmax and loss are in float32.

@@ -71,9 +71,7 @@ def accumulate(world, kind, checkpointing, params, batch, engine):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-@pytest.mark.parametrize(
-    ("engine", "checkpointing"), [("func", False), ("autograd", False), ("autograd", True)]
-)
+@pytest.mark.parametrize(("engine", "checkpointing"), [("func", False), ("autograd", False), ("auto", True)])
 def test_accumulation_is_exact_in_tokens(ranks, kind, engine, checkpointing):
     (params, twin), batch = moved(make_model(kind)), make_batch()
     results = ranks(2, accumulate, kind, checkpointing, params, batch, engine)
@@ -103,7 +101,7 @@ def test_checkpointing_replays_the_dropout_of_the_first_pass():
     (params, twin), batch = moved(with_dropout(make_model("gpt2"))), make_batch()
     _, apply = gs.functional(with_dropout(make_model("gpt2", checkpointing=True)))
     torch.manual_seed(1)
-    grads = gs.grad(lambda p: apply(p, **batch, use_cache=False).loss, engine="autograd")(params)
+    grads = gs.grad(lambda p: apply(p, **batch, use_cache=False).loss)(params)
     torch.manual_seed(1)
     assert_close(grads, plain_grads(twin, twin(**batch).loss), rtol=0, atol=1e-12)
 

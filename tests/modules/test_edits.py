@@ -1,5 +1,6 @@
 """A module that changes after `gs.functional`, and a tree that moves away from its module."""
 
+import concurrent.futures
 import copy
 import pickle
 
@@ -242,3 +243,19 @@ def test_a_module_under_fully_shard_is_an_error(ranks):
                 call()
 
     ranks(2, work)
+
+
+def test_two_threads_in_one_module_are_an_error():
+    params, apply = gs.functional(make_model())
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with refused("Two threads"):
+            apply.call(params, lambda _: pool.submit(apply, params, X).result())
+
+        def loss(p):
+            y = apply(p, X).sum()
+            pool.submit(gs.grad(lambda p: apply(p, X).sum(), sync=False), params).result()
+            return y
+
+        with refused("Two threads"):
+            gs.grad(loss)(params)
+        assert_exact(pool.submit(apply, params, X).result(), apply(params, X))

@@ -6,13 +6,19 @@ import torch.utils._pytree
 import torch.utils.checkpoint
 
 from gradsync._torch.autograd import (
+    any_has_hooks,
+    bypassing_modes,
+    has_accumulation_hooks,
     is_function,
+    is_in_function_forward,
     is_reentrant_checkpoint,
+    is_running_function,
     next_node_number,
     node_number,
     number_of,
     running_node,
     silenced,
+    tensor_hooks,
     torch_checkpoints,
     write_count,
     write_counts,
@@ -64,3 +70,22 @@ def test_node_numbers_and_the_reentrant_checkpoint():
     assert first <= number_of(node) < next_node_number() < number_of(node.next_functions[0][0])
     assert is_reentrant_checkpoint(node)
     assert not is_reentrant_checkpoint(x.sin().grad_fn)
+
+
+def test_hooks_modes_and_where_a_function_is():
+    seen, x = [], torch.ones((), requires_grad=True)
+
+    class Spy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: seen.append(is_in_function_forward()) or x.clone())
+        backward = staticmethod(lambda ctx, grad: seen.append(is_running_function()) or grad)
+
+    Spy.apply(x).backward()
+    with torch.no_grad():
+        assert (seen, is_in_function_forward(), is_running_function()) == ([True, True], False, False)
+    assert not any_has_hooks([x])
+    x.register_post_accumulate_grad_hook(print)
+    assert (any_has_hooks([x]), has_accumulation_hooks(x), tensor_hooks(x)) == (True, True, [])
+    x.register_hook(abs)
+    assert tensor_hooks(x) == [abs]
+    with torch.device("meta"), bypassing_modes():
+        assert torch.ones(()).is_cpu

@@ -16,8 +16,7 @@ from gradsync._torch.func import unwrapped
 from gradsync._tree.structure import flatten
 
 
-def repeated_effects(reason: str, has_iterator: bool) -> str:
-    effect = "any iterator that it read has moved on" if has_iterator else "what it stored was stored"
+def repeated_effect(effect: str, reason: str) -> str:
     return (
         f"fn was run a second time, under plain autograd, so on this call {effect} twice. {reason}. To run "
         'it only once, pass `engine="autograd"`.'
@@ -60,7 +59,7 @@ def drifting_writes(
     own = _storages(batch)
     for storage, sources in list(watch.writes.items()):
         is_reported = (
-            storage in names or watch.is_parameter(storage) or (reports_others and storage not in own)
+            storage in names or storage in watch.parameter_memory or (reports_others and storage not in own)
         )
         if is_reported and not sources <= equal:
             what = f"the module's {names[storage]!r}" if storage in names else "a tensor that it did not make"

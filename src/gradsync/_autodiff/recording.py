@@ -9,6 +9,7 @@ the first backward pass. Only the outermost transform decides: a nested one uses
 """
 
 import contextlib
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ from gradsync._autodiff.scope import Scope, active_scopes, is_differentiated, is
 from gradsync._autodiff.tags import Tags
 from gradsync._autodiff.watch import Watch, function_reason
 from gradsync._torch.autograd import any_has_hooks, next_node_number, node_number, write_counts
-from gradsync._torch.func import func_level, without_dead_wrappers
+from gradsync._torch.func import func_level, is_wrapper, without_dead_wrappers
 from gradsync._tree.signature import Signature
 
 
@@ -101,16 +102,16 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
     rollback.keep_torch_generators(task.inputs[0].device)
     others = rollback.keep_other_generators() if is_watched or history.uses_other_generators else None
     first_node, writes = next_node_number(), write_counts(task.inputs)
-    rollback.keep(task.batch, enters_objects=True)
+    rollback.keep_batch(task.batch, is_thorough=is_watched)
     if is_watched:  # Most refusals come at the first run, and only that one pays for a full search.
-        rollback.keep(task.fn, enters_objects=False)
+        rollback.keep_code(task.fn)
     modules: list[nn.Module] = []
 
     def keep_module(module: nn.Module, attributes: list[dict[str, Any]]) -> None:
         modules.append(module)
         rollback.keep_attributes(attributes)
         if is_watched:
-            rollback.keep(module, enters_objects=False)
+            rollback.keep_code(module)
 
     try:
         with refusing_torch_collectives():
@@ -118,23 +119,33 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
     except RuntimeError as error:
         if (reason := reason_to_leave_func(error)) is None:
             raise
+        for cause in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(cause.__traceback__)  # They hold the refused run's activations.
     else:
         if is_watched:
             history.uses_other_generators |= others != Rollback().keep_other_generators()
         return run
     check_unwritten(task.inputs, writes, task.params)
     rollback.restore()
-    left = Rollback()
-    left.keep(task.batch, enters_objects=True)
-    left.keep(task.fn, enters_objects=False)
-    has_iterator = bool(left.iterators)
-    left.keep(modules, enters_objects=False)
-    is_repeated = has_iterator or left.holds_results(lambda x: node_number(x) >= first_node)
+    effect = _lasting_effect(task, modules, first_node)
     run = _Run(task, history, "autograd", True, log)
     history.engine, history.reason = "autograd", reason
-    if is_repeated:
-        run.warnings.append(findings.repeated_effects(reason, has_iterator))
+    if effect:
+        run.warnings.append(findings.repeated_effect(effect, reason))
     return run
+
+
+def _lasting_effect(task: Task, modules: list[nn.Module], first_node: int) -> str | None:
+    """What the refused run may have done that the rollback could not undo."""
+    search = Rollback()
+    search.keep_batch(task.batch, is_thorough=True)
+    search.keep_code(task.fn)
+    if search.iterators:
+        return "any iterator that it reads has moved on"
+    for module in modules:
+        search.keep_code(module)
+    has_results = any(is_wrapper(x) and node_number(x) >= first_node for x in search.tensors)
+    return "what it stores was stored" if has_results else None
 
 
 class _Run:
@@ -218,8 +229,9 @@ class _Run:
             beneath = nodes_since(self.scope.first_node, map(without_dead_wrappers, self._losses))
             if name := next(filter(None, map(user_function_name, self._nodes + beneath)), None):
                 raise Refusal(function_reason(name))
-        # Under torch.func an audit is free, so it always runs.
-        if not self.keeps_graph and (self._is_new or task.must_audit or self.scope.level):
+        # Under torch.func an audit is free, so it always runs, and a fallback must not weaken that.
+        is_due = self._is_new or task.must_audit or self.scope.level or self._history.is_automatic
+        if is_due and not self.keeps_graph:
             audit(self.scope, self._losses, self.tracked, task.params)
         if (watch := self._watch) is not None:
             check_direct_use(watch.parameters_used)
@@ -243,7 +255,7 @@ class _Run:
         if self._watch is not None:
             history.note_watched()
             batch = Rollback()
-            batch.keep(task.batch, enters_objects=True)
+            batch.keep_batch(task.batch, is_thorough=True)
             replicated = task.inputs, task.state, self._log.results()
             self.warnings += findings.drifting_writes(
                 self._watch, self.scope, replicated, batch.tensors, history.is_automatic

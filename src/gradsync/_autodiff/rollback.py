@@ -18,10 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsync._torch.func import is_wrapper
-
 _MOST_ITEMS = 10_000  # A longer container is taken for a data set, and is not copied.
-_PLAIN = (Tensor, str, bytes, int, float, type(None), type, types.ModuleType)
+_FEW_OBJECTS = 64
+_PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
 
 
 class Rollback:
@@ -50,21 +49,31 @@ class Rollback:
             self._undo.append(functools.partial(numpy.set_state, states[1]))
         return pickle.dumps(states)
 
-    def keep(self, root: Any, enters_objects: bool) -> None:
-        """Remember the containers that can be reached from `root`.
+    def keep_batch(self, batch: Any, is_thorough: bool) -> None:
+        """Remember the containers and objects in `batch`. Unless `is_thorough`, only the outermost ones."""
+        self._keep([batch], lambda kind: not _is_library(kind), None if is_thorough else _FEW_OBJECTS)
 
-        It follows closures, the globals that a function names, and modules. With `enters_objects` it follows
-        the attributes of other objects too, as a batch may be one.
+    def keep_code(self, fn: Any) -> None:
+        """Remember what a function or module can reach: closures, globals, and the user's own objects.
+
+        Other packages' objects, such as a logger, may be in use on their own threads, and are left alone.
         """
-        todo = [root]
-        while todo:
-            item = todo.pop()
-            if isinstance(item, _PLAIN):
-                if isinstance(item, Tensor):
-                    self.tensors.append(item)
-            elif id(item) not in self._seen:
+        package = _package(fn.func if isinstance(fn, functools.partial) else fn)
+
+        def is_users(kind: type) -> bool:
+            return _is_record(kind) or (_package(kind) == package and not _is_library(kind))
+
+        self._keep([fn], is_users, None)
+
+    def _keep(self, found: list[Any], enters: Callable[[type], bool], limit: int | None) -> None:
+        for item in found:  # It grows, so this search is breadth first.
+            if isinstance(item, Tensor):
+                self.tensors.append(item)
+            elif not isinstance(item, _PLAIN) and id(item) not in self._seen:
+                if limit is not None and len(self._seen) >= limit:
+                    return
                 self._seen[id(item)] = item
-                todo += self._enter(item, enters_objects)
+                found += self._enter(item, enters)
 
     def keep_attributes(self, tables: list[dict[str, Any]]) -> None:
         """Remember these dicts, but nothing that they hold. It is cheap enough for every step."""
@@ -74,11 +83,7 @@ class Rollback:
         for undo in reversed(self._undo):
             undo()
 
-    def holds_results(self, is_result: Callable[[Tensor], bool]) -> bool:
-        """Whether a tensor that was found is a wrapper of torch.func for which `is_result` holds."""
-        return any(is_wrapper(x) and is_result(x) for x in self.tensors)
-
-    def _enter(self, item: Any, enters_objects: bool) -> Iterable[Any]:
+    def _enter(self, item: Any, enters: Callable[[type], bool]) -> Iterable[Any]:
         """Remember `item` itself, and return what it holds."""
         if isinstance(item, dict | list | set | collections.deque | tuple):
             if len(item) > _MOST_ITEMS:
@@ -103,7 +108,7 @@ class Rollback:
             )
         elif isinstance(item, Iterator):
             self.iterators.append(item)
-        elif isinstance(item, nn.Module) or (enters_objects and not _is_library(type(item))):
+        elif isinstance(item, nn.Module) or enters(type(item)):
             return (getattr(item, "__dict__", None),)
         return ()
 
@@ -122,13 +127,18 @@ class Rollback:
         return [*found, *others]
 
 
+def _package(thing: Any) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
 def _is_library(thing: Any) -> bool:
-    package = (thing.__module__ or "").partition(".")[0]
-    return package in ("gradsync", "torch") or (package in sys.stdlib_module_names and not _is_record(thing))
+    """Whether a class or function belongs to gradsync, torch or Python, and is more than a record."""
+    package = _package(thing)
+    return (package in ("gradsync", "torch") or package in sys.stdlib_module_names) and not _is_record(thing)
 
 
-def _is_record(thing: Any) -> bool:
-    return thing is types.SimpleNamespace or thing is collections.UserDict or thing.__module__ == "__main__"
+def _is_record(kind: Any) -> bool:
+    return kind is types.SimpleNamespace or kind is collections.UserDict
 
 
 def _refill_each(containers: list[Any], saved: list[Any]) -> None:

@@ -38,8 +38,8 @@ class Watch(TorchFunctionMode):
     def __init__(self, may_refuse: bool, toggled: set[int]) -> None:
         super().__init__()
         self._may_refuse, self._toggled = may_refuse, toggled
-        self.refusal: Refusal | None = None
-        """What was raised, in case fn caught it."""
+        self._reason = ""
+        """Why this run was refused, in case fn caught the error."""
         self.parameters_used: dict[int, bool] = {}
         """The ids of the `nn.Parameter`s that were computed with, and whether grad mode was ever on."""
         self.used_in_functions: set[int] = set()
@@ -50,14 +50,14 @@ class Watch(TorchFunctionMode):
         self.writes: weakref.WeakKeyDictionary[Storage, Sources] = weakref.WeakKeyDictionary()
         """The outside memory that was written, with the sources of its new values."""
         self._made: weakref.WeakKeyDictionary[Storage, Sources] = weakref.WeakKeyDictionary()
-        self._parameters: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.parameter_memory: weakref.WeakSet[Storage] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         profiler = threading.getprofile()
 
         def on_new_thread(*_: Any) -> None:
-            self.has_started_thread = True
+            self.has_started_thread |= not threading.current_thread().name.startswith("gradsync")
             sys.setprofile(profiler)
 
         threading.setprofile(on_new_thread)
@@ -66,10 +66,8 @@ class Watch(TorchFunctionMode):
                 yield
         finally:
             threading.setprofile(profiler)
-        if self.has_started_thread:
-            self._refuse("torch.func records nothing on the thread that fn starts")
-        if self.refusal is not None:
-            raise self.refusal
+        if self._reason or self.has_started_thread:
+            self._refuse(self._reason or "torch.func records nothing on the thread that fn starts")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -102,8 +100,8 @@ class Watch(TorchFunctionMode):
 
     def _refuse(self, reason: str) -> None:
         if self._may_refuse:
-            self.refusal = Refusal(reason)
-            raise self.refusal
+            self._reason = reason
+            raise Refusal(reason)
 
     def _note_uses(self, func: Any, tensors: list[Tensor], plain: list[Tensor]) -> None:
         if is_in_function_forward():
@@ -111,14 +109,11 @@ class Watch(TorchFunctionMode):
         for x in plain:
             if isinstance(x, nn.Parameter):
                 if (storage := storage_of(x)) is not None:
-                    self._parameters.add(storage)
+                    self.parameter_memory.add(storage)
                 if func in (Tensor.requires_grad_, _SET_REQUIRES_GRAD):
                     self._toggled.add(id(x))
                 elif func != _SET_DATA and not _FACTORY.match(getattr(func, "__name__", "")):
                     self.parameters_used[id(x)] = self.parameters_used.get(id(x)) or torch.is_grad_enabled()
-
-    def is_parameter(self, storage: Storage) -> bool:
-        return storage in self._parameters
 
     def _sources(self, name: str, tensors: list[Tensor], storages: list[Storage | None]) -> Sources:
         sources: set[Storage | None] = {None} if _RANDOM.search(name) else set()
@@ -129,7 +124,7 @@ class Watch(TorchFunctionMode):
                 sources |= self._made[storage]
             elif storage in self.writes:
                 sources |= self.writes[storage]
-            elif x.ndim and storage not in self._parameters:
+            elif x.ndim and storage not in self.parameter_memory:
                 sources.add(storage)
         return frozenset(sources)
 

@@ -45,6 +45,8 @@ class Binding:
         self.recurrent = [slot for slot in self.parameters if isinstance(slot.module, nn.RNNBase)]
         self.own_parameters = read((slot, slot.own) for slot in self.parameters)
         self.buffer_names = dict.fromkeys(name for slot in self.buffers for name in slot.names.values())
+        self.thread: int | None = None
+        """The thread that is calling the module through this binding."""
         self._derived = [(sub, name) for sub in self._modules for name in derived_attributes(sub)]
         tables = [_own(sub, kind) for sub in self._modules for kind in (PARAMETERS, BUFFERS)]
         self._empty_tables = [table for table in tables if not table]

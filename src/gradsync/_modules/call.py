@@ -14,6 +14,7 @@ answers for the call that recorded that node. It also lets `apply.call` pay only
 import contextlib
 import copy
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -31,6 +32,11 @@ from gradsync._torch.autograd import is_running_function, next_node_number, runn
 from gradsync._torch.clones import clone_on_write
 from gradsync._torch.func import func_level
 from gradsync._torch.modules import PARAMETERS
+
+_TWO_THREADS = (
+    "Two threads are using one module through `apply` at once, so each would see the other's parameters. "
+    "Give each thread a `copy.deepcopy(apply)`, or take turns with a lock."
+)
 
 
 class ModuleCall:
@@ -66,8 +72,12 @@ class ModuleCall:
         is_lazy = calls is not None and calls.is_idle and not is_whole
         slots = () if is_lazy else binding.slots.values()
         before, derived = [slot.attributes[slot.kind] for slot in slots], binding.derived()
+        earlier_thread, thread = binding.thread, threading.get_ident()
+        if earlier_thread not in (None, thread):
+            raise UsageError(_TWO_THREADS)
         token = surroundings.set((*surroundings.get(), self._snapshot))
         try:
+            binding.thread = thread
             for slot in slots:
                 slot.attributes[slot.kind] = self.table(slot)
             with calls.running(self, is_lazy) if calls else contextlib.nullcontext():
@@ -77,6 +87,7 @@ class ModuleCall:
                 slot.attributes[slot.kind] = table
             binding.restore_derived(derived)
             surroundings.reset(token)
+            binding.thread = earlier_thread
 
     def replaced_parameters(self) -> list[str]:
         """The parameters that `forward` assigned, which last only as long as this call."""
@@ -188,6 +199,9 @@ class ScopeCalls:
 
     def admit(self, binding: Binding, scope: Scope) -> None:
         """Put lookups in place of the module's tables, until `scope` ends."""
+        tables = (slot.attributes[slot.kind] for slot in binding.slots.values())
+        if any(type(table) is Lookup and table.calls is not self for table in tables):
+            raise UsageError(_TWO_THREADS)
         if not self.bindings:
             self.is_idle = True
             scope.exits.callback(self._close)
@@ -218,6 +232,7 @@ class ScopeCalls:
     def _release(self, binding: Binding, derived: list[Any]) -> None:
         for slot in binding.slots.values():
             slot.attributes[slot.kind] = slot.own
+        binding.thread = None
         binding.restore_derived(derived)  # A recomputation has derived them again.
         if self._has_wrappers:
             binding.unwrap_attributes()
@@ -232,19 +247,19 @@ class ScopeCalls:
 class Lookup(MutableMapping[str, Any]):
     """Stands in for one of a module's tables while a transform runs. See [Note: tables]."""
 
-    __slots__ = ("_calls", "own")
+    __slots__ = ("calls", "own")
 
     def __init__(self, own: Table, calls: ScopeCalls) -> None:
-        self.own, self._calls = own, calls
+        self.own, self.calls = own, calls
 
     def _table(self, entry: str | None = None) -> Table:
-        call, key = self._calls.lazy, id(self.own)
+        call, key = self.calls.lazy, id(self.own)
         if call is not None and key in call.binding.slots:
             return call.table(call.binding.slots[key])
         node = running_node()
         if node is None:
             return self.own
-        for nodes, call in self._calls.finished:
+        for nodes, call in self.calls.finished:
             if node[1] in nodes and key in call.binding.slots:
                 slot = call.binding.slots[key]
                 if call.is_under_func and entry is not None:
