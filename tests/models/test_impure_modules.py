@@ -1,6 +1,7 @@
 """Other people's modules, with default options and no edits, equal one process on two ranks."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -140,7 +141,9 @@ def test_bloom_with_gradient_checkpointing(ranks):
 
         config = transformers.BloomConfig(vocab_size=11, hidden_size=8, n_layer=2, n_head=2, use_cache=False)
         model = transformers.BloomForCausalLM(config)
-        model.gradient_checkpointing_enable()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")
+            model.gradient_checkpointing_enable()
         return model
 
     def loss(model, tokens):

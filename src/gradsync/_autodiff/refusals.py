@@ -76,6 +76,9 @@ def advising(is_evaluating: bool = False) -> Iterator[None]:
         raise
     except (RuntimeError, UserWarning) as error:
         detail = f"\ntorch said: {error}"
+        # Ctrl-C just as torch.func starts makes its clean-up fail, which must not pass for a refusal.
+        if "dynamicLayerStack" in detail and isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
         for symptom, reason in _REFUSALS.items():
             if symptom in detail:
                 raise Refusal(reason, detail) from error
