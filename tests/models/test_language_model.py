@@ -66,7 +66,8 @@ def accumulate(world, kind, checkpointing, params, batch, engine):
 
     pieces = gs.Microbatches.split(gs.shard(batch), 3)
     result = gs.value_and_grad(loss, engine=engine)(params, pieces)
-    assert len(runs) == len(list(pieces)) * (2 if checkpointing else 1)
+    # A piece with no tokens to predict has no backward pass, and so no recomputation.
+    assert len(runs) == sum(2 if checkpointing and count(piece) else 1 for piece in pieces)
     return result
 
 

@@ -16,12 +16,14 @@ def thread_state_restorer() -> Callable[[], None]:
         _C._is_multithreading_enabled(),
         _C._functorch.get_inplace_requires_grad_allowed(),
     )
+    torch_function = _C._get_torch_function_state()
     refusal = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
 
     def restore() -> None:
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
         while _C._len_torch_function_stack() > modes:
             _C._pop_torch_function_stack()
+        _C._set_torch_function_state(torch_function)
         _C._set_grad_enabled(grad)
         _C._set_fwd_grad_enabled(forward_grad)
         _C._set_multithreading_enabled(multithreading)
