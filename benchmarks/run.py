@@ -16,14 +16,16 @@ from rows import ROWS
 HERE = Path(__file__).parent
 # The loopback of a new network namespace, which nothing else can reach, throttled to 2 Gbit/s.
 THROTTLE = "ip link set lo up && tc qdisc add dev lo root tbf rate 2gbit burst 512kb latency 500ms"
+# glibc then returns each freed block of a megabyte or more at once, so resident memory is memory in use.
+UNCACHED = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 IN_NAMESPACE = ["unshare", "--net", "--map-root-user", "sh", "-c", f'{THROTTLE} && exec "$@"', "sh"]
 
 
-def torchrun(script, *args, ranks=2, prefix=(), seconds):
+def torchrun(script, *args, ranks=2, prefix=(), env=None, seconds):
     """Run a script of this folder on `ranks` local ranks, and return what it prints."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*prefix, *launcher, f"--nproc-per-node={ranks}", str(HERE / script), *map(str, args)]
-    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **os.environ}
+    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **os.environ, **(env or {})}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             output = process.communicate(timeout=seconds)[0]
@@ -81,12 +83,13 @@ def main():
 
     if weighed := [name for name in args.rows or names if name in memory.ROWS]:
         print()
-        show("Peak memory, in units of the parameters' bytes", "Ranks", "Peak")
-        show("---", "--:", "--:")
+        show("Peak memory, in units of the parameters' bytes", "Ranks", "In use", "Resident")
+        show("---", "--:", "--:", "--:")
     for name in weighed:
         row = memory.ROWS[name]
-        peak = torchrun("memory.py", name, f"--device={args.device}", ranks=row.ranks, seconds=900)
-        show(row.title, str(row.ranks), peak)
+        arguments = "memory.py", name, f"--device={args.device}"
+        peaks = [torchrun(*arguments, ranks=row.ranks, env=env, seconds=900) for env in (UNCACHED, None)]
+        show(row.title, str(row.ranks), *peaks)
 
 
 if __name__ == "__main__":

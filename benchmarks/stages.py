@@ -15,18 +15,18 @@ from timing import seconds_a_step
 import gradsync as gs
 from gradsync._guard import channel
 from gradsync._optim import optimizer
-from gradsync._wire import exchange as packet
+from gradsync._wire import grad_buffer
 
 STAGES = {
     "Forward pass": [(models, "next_token_loss"), (models, "squared_error")],
-    "Backward pass": [(torch.autograd, "grad"), (torch.autograd, "backward")],
-    "Copying or scaling into the buffer": [(packet, "_load")],
+    "Backward pass": [(torch.autograd, "grad")],
+    "`torch.func.vjp` itself": [(torch.func, "vjp")],
+    "Adding to the buffer": [(grad_buffer.GradBuffer, "add")],
     "All-reduce, with the wait for the peer": [
         (channel.Channel, "start_all_reduce"),
         (channel.Pending, "wait"),
     ],
-    "torch's optimizer": [(torch.optim.AdamW, "step")],
-    "The rest of `opt.step`": [(optimizer.Optimizer, "step")],
+    "`opt.step`": [(optimizer.Optimizer, "step")],
 }
 REST = "All else"
 
