@@ -51,7 +51,7 @@ def all_gather(tree: Tree, *, pad: float | None = None, group: Group = None) -> 
     remarks = [(f"the kind of {name_leaf(path, 'the tree')}", "a list of plain values") for path in lists]
     if pad is not None:
         remarks.append(("pad", "given"))
-    gathered: dict[str, Any] = leaves.cross(rows, functools.partial(gather_rows, pad=pad), tuple(remarks))
+    gathered: dict[str, Any] = leaves.reduce(rows, functools.partial(gather_rows, pad=pad), tuple(remarks))
     return leaves.rebuild(gathered | {path: type(x)(_unpickled(gathered[path])) for path, x in lists.items()})
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Subset
 
-from gradsync._collectives.differentiable import cross
+from gradsync._collectives.differentiable import run_collective
 from gradsync._errors import UsageError, warn
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group
@@ -92,7 +92,7 @@ def _in_lockstep(iterable: Iterable[_T], fill: _T, group: Group) -> Iterator[_T]
         item = next(items, _NOTHING)
         if item is _NOTHING:
             items = iter(())  # Some iterators start again once they have ended.
-        [supplied] = cross(collective, [torch.tensor(item is not _NOTHING, device="cpu")])
+        [supplied] = run_collective(collective, [torch.tensor(item is not _NOTHING, device="cpu")])
         if int(supplied) < (channel.size if fill is _NOTHING else 1):
             return
         yield fill if item is _NOTHING else item

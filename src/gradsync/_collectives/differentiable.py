@@ -32,13 +32,13 @@ _Place: TypeAlias = Callable[[Collective, Sequence[Scope]], Collective]
 _Kind: TypeAlias = tuple[torch.Size, torch.dtype, torch.device]
 
 
-def check_place(call: str) -> None:
+def reject_compilation(call: str) -> None:
     """Raise where a collective cannot run."""
     if tracing.is_trial or tracing.is_active:
         raise UsageError(f"{call} cannot be compiled. Call it outside fn, or use `compile=False`.")
 
 
-def cross(
+def run_collective(
     collective: Collective, tensors: Sequence[Tensor], operation: Operation = sum_with_flags
 ) -> list[Tensor]:
     """The results of `operation`, by default the sums over the ranks, as differentiable tensors."""

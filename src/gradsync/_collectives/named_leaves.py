@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsync._collectives.differentiable import CONSTANTS, check_place, cross
+from gradsync._collectives.differentiable import CONSTANTS, reject_compilation, run_collective
 from gradsync._errors import UsageError
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group, default_device
@@ -24,7 +24,7 @@ class NamedLeaves:
     def __init__(
         self, tree: Tree, call: str, group: Group, is_leaf: Callable[[Any], bool] | None = None
     ) -> None:
-        check_place(call)
+        reject_compilation(call)
         self.channel, self._call = channel_of(group), call
         self._leaves, self._structure = flatten(tree, is_leaf)
         what = f"the tree given to {call}"
@@ -73,7 +73,7 @@ class NamedLeaves:
                 found[path] = torch.full((), leaf, dtype=dtype, device=self.device)  # type: ignore[call-overload]
         return found
 
-    def cross(
+    def reduce(
         self, tensors: Mapping[str, Tensor], operation: Operation = sum_with_flags, remarks: Pairs = ()
     ) -> dict[str, Tensor]:
         """The results of `operation` on `tensors`, by path."""
@@ -81,7 +81,7 @@ class NamedLeaves:
         collective = Collective(
             self.channel, self._call, self.channel.wire_device(self.device), names, remarks
         )
-        return dict(zip(tensors, cross(collective, list(tensors.values()), operation), strict=True))
+        return dict(zip(tensors, run_collective(collective, list(tensors.values()), operation), strict=True))
 
     def rebuild(self, results: Mapping[str, Any]) -> Tree:
         """The tree, with `results` in place of the leaves at their paths."""

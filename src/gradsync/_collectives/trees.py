@@ -31,7 +31,7 @@ def all_sum(tree: Tree, *, group: Group = None) -> Tree:
         ```
     """
     leaves = NamedLeaves(tree, "gs.all_sum", group)
-    return leaves.rebuild(leaves.cross(leaves.summands()))
+    return leaves.rebuild(leaves.reduce(leaves.summands()))
 
 
 def all_mean(tree: Tree, *, group: Group = None) -> Tree:
@@ -63,7 +63,7 @@ def all_mean(tree: Tree, *, group: Group = None) -> Tree:
         parts = [part for mean in means.values() for part in split(mean.count)]
         totals[CONSTANTS] = vector(parts, scalar_dtype, leaves.device)
 
-    sums = leaves.cross(totals, remarks=tuple((f"the kind of {path!r}", "a gs.Mean") for path in means))
+    sums = leaves.reduce(totals, remarks=tuple((f"the kind of {path!r}", "a gs.Mean") for path in means))
     counts = sums.pop(CONSTANTS).to(widest).view(-1, 2).sum(1).unbind() if means else ()
     count_of = dict(zip(means.values(), counts, strict=True))
     results = {}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from gradsync._collectives.differentiable import check_place
+from gradsync._collectives.differentiable import reject_compilation
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
@@ -195,7 +195,7 @@ def _batch_norm(
     if torch.compiler.is_dynamo_compiling():  # Tracing the collective would give dozens of graph breaks.
         eager = torch.compiler.disable(_batch_norm)
         return cast(Tensor, eager(peers, input, running_mean, running_var, weight, bias, True, momentum, eps))
-    check_place(CALL)
+    reject_compilation(CALL)
     if running_mean is not None and running_var is not None and _is_recomputing():
         running_mean, running_var = running_mean.clone(), running_var.clone()
     channel = peers.channel()

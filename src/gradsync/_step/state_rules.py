@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from gradsync._errors import UsageError, did_you_mean, listing
-from gradsync._tree.masks import matching_paths
+from gradsync._tree.masks import paths_picked_by
 
 REDUCTIONS = ("mean", "sum", "min", "max", "first", "local")
 Rules: TypeAlias = tuple[tuple[str, str], ...]
@@ -34,7 +34,7 @@ def checked_rules(reduce_state: Any, has_state: bool) -> Rules:
 
 def matching_paths(glob: str, paths: tuple[str, ...]) -> set[str]:
     """The paths that `glob` matches, as in `gs.mask`. Raises if there are none."""
-    return matching_paths(glob, paths, paths, "reduce_state")
+    return paths_picked_by(glob, paths, paths, "reduce_state")
 
 
 @functools.lru_cache(maxsize=128)

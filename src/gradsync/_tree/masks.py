@@ -43,12 +43,12 @@ def mask(params: Tree, *, only: Selector | None = None, without: Selector | None
     leaves, structure = flatten(params)
     reject_hidden_tensors(leaves, structure, "the parameters")
     paths = structure.paths
-    kept = set(paths) if only is None else matching_paths(only, paths, leaves, "only")
-    kept -= matching_paths(without or (), paths, leaves, "without")
+    kept = set(paths) if only is None else paths_picked_by(only, paths, leaves, "only")
+    kept -= paths_picked_by(without or (), paths, leaves, "without")
     return structure.unflatten([path in kept for path in paths])
 
 
-def matching_paths(selector: Selector, paths: Sequence[str], leaves: Sequence[Any], option: str) -> set[str]:
+def paths_picked_by(selector: Selector, paths: Sequence[str], leaves: Sequence[Any], option: str) -> set[str]:
     found: set[str] = set()
     index = _PathIndex(paths)
     is_one = isinstance(selector, str) or not isinstance(selector, Iterable)
