@@ -30,6 +30,7 @@ nav:
       - api.md
       - examples.md
       - reproductions.md
+      - internals.md
 validation:
   omitted_files: warn
   anchors: warn
