@@ -478,3 +478,14 @@ def test_a_module_under_torch_compile_stays_synced(ranks):
         return gs.all_sum(module_grads(model)), dict(model.named_buffers())
 
     assert_exact(ranks(2, work)[0], plain_step(network(), x)[1:])
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(1, "Overlap: during"), (2, "Overlap: none, since the loss")])
+def test_explain_sees_the_layers_collectives(ranks, size, verdict):
+    def work(world):
+        model = gs.sync_batchnorm(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).double())
+        params, state, apply = gs.functional_with_state(model)
+        step = gs.grad(lambda p, x: apply(p, state, x)[0].sin().mean(), overlap=True)
+        return str(step.explain(params, randn(5, 3)))
+
+    assert all(verdict in text for text in ranks(size, work))

@@ -15,6 +15,8 @@ from gradsync._transport.world import Group, default_group
 
 channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 _alone = ContextVar("alone", default=False)
+keeps_collectives = ContextVar("keeps_collectives", default=False)
+"""Whether code that has a shortcut for a world of one must build the graph that it would with peers."""
 
 
 def channel_of(group: Group) -> Channel:
@@ -41,10 +43,11 @@ def channel_of(group: Group) -> Channel:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
+def alone(keep_collectives: bool = False) -> Iterator[None]:
     """Treat every group as a world of one."""
-    token = _alone.set(True)
+    token, kept = _alone.set(True), keeps_collectives.set(keep_collectives)
     try:
         yield
     finally:
         _alone.reset(token)
+        keeps_collectives.reset(kept)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from gradsync._collectives.differentiable import reject_compilation
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
-from gradsync._guard.channels import channel_of
+from gradsync._guard.channels import channel_of, keeps_collectives
 from gradsync._modules.batch_statistics import CALL, normalize, update_running
 from gradsync._torch.autograd import running_node
 from gradsync._torch.batchnorm import BatchNorm, check_dimensions
@@ -199,7 +199,7 @@ def _batch_norm(
     if running_mean is not None and running_var is not None and _is_recomputing():
         running_mean, running_var = running_mean.clone(), running_var.clone()
     channel = peers.channel()
-    if channel.size == 1 and not isinstance(momentum, Tensor):
+    if channel.size == 1 and not isinstance(momentum, Tensor) and not keeps_collectives.get():
         return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
     for vector in (weight, running_mean):
         if vector is not None and len(vector) != input.shape[1]:  # A size of 1 would broadcast.

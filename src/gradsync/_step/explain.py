@@ -70,9 +70,10 @@ def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any])
     by_loss = Call(transform._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
     accumulator, sink = Accumulator(call.state, call.planner.dtype), _Reached(len(call.inputs))
     passes, short_passes, obstacle = 0, 0, None
+    has_peers = options.sync and channel_of(options.group).size > 1
     for piece in call.pieces():
         with (
-            alone(),
+            alone(keep_collectives=has_peers),
             keeping_generators(call.params.device or default_device()),
             undoing_writes(),
             run_eagerly(*call.with_copies(piece), accumulator.state) as forward,
