@@ -127,3 +127,11 @@ def test_a_reversible_layer_with_no_parameter_before_it_is_told(engine, input_re
     is_run = input_requires_grad and engine != "func"
     with refused("'0.") if is_run else pytest.warns(gs.GradSyncWarning, match="hides '0."):
         step(params, randn(4, 3).requires_grad_(input_requires_grad))
+
+
+def test_a_function_that_is_given_an_unused_parameter_hides_nothing(engine):
+    def losses(p):
+        scaled = SideLoss.apply(torch.ones(2), torch.ones(()))
+        return {"fit": (p["w"] * scaled).sum(), "metric": SideLoss.apply(p["router"], p["w"].sum()).sum()}
+
+    assert gs.grad(losses, weights={"metric": 0}, engine=engine)(ROUTED)["router"].tolist() == [0, 0]

@@ -307,3 +307,19 @@ def test_after_a_fallback_a_direct_call_is_still_an_error_on_every_call():
         step(params, False)
     with refused("'weight'", "directly"):
         step(params, True)
+
+
+def test_an_iterator_on_an_object_is_told_only_if_fn_names_it():
+    class Trainer:
+        def __init__(self):
+            self.batches = iter([1.0, 2.0])
+
+        def given(self, w, x):
+            return needs_autograd(w * x)
+
+        def fetching(self, w):
+            return needs_autograd(w * next(self.batches))
+
+    assert gs.grad(Trainer().given)(torch.ones(()), 3.0) == 3
+    with pytest.warns(gs.GradSyncWarning, match="iterator"):
+        gs.grad(Trainer().fetching)(torch.ones(()))

@@ -226,3 +226,17 @@ def test_a_forward_pass_may_not_write_its_parameters(engine):
     params, apply = gs.functional(nn.Embedding(4, 3, max_norm=0.1))
     with refused("changed 'weight' in place"):
         gs.grad(lambda p: apply(p, TOKENS).sum(), engine=engine)(params)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_compiled_submodule(is_whole):
+    model, x = (
+        nn.Sequential(torch.compile(nn.Linear(3, 3).double(), backend="aot_eager"), nn.Tanh()),
+        randn(3),
+    )
+    params, apply = gs.functional(model)
+    step = gs.grad(lambda p: (apply(p, x) if is_whole else apply.call(p, lambda m: m(x))).sum())
+    for scale in (1, 2, 3):
+        scaled = {name: scale * w for name, w in params.items()}
+        weight, bias = scaled.values()
+        assert_exact(list(step(scaled).values())[1], 1 - (weight @ x + bias).tanh() ** 2)

@@ -259,3 +259,17 @@ def test_ten_times_the_layers_with_a_call_for_each_cost_ten_times(engine):
         return events[0]
 
     assert work(100) <= 10 * work(10)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_teacher_that_the_loss_closes_over_is_moved_once_and_in_silence(ranks, write):
+    def work(world):
+        teacher = nn.Parameter(torch.zeros(2), requires_grad=False)
+
+        def loss(w):
+            write(teacher, w)
+            return ((w - teacher) * torch.ones(2).requires_grad_()).square().sum()
+
+        return gs.grad(loss)(torch.ones(2)), teacher.data
+
+    torch.testing.assert_close(ranks(2, work), [(torch.full((2,), 1.4), torch.full((2,), 0.3))] * 2)

@@ -140,7 +140,7 @@ def _lasting_effect(task: Task, modules: list[nn.Module], first_node: int) -> st
     search = Rollback()
     search.keep_batch(task.batch, is_thorough=True)
     search.keep_code(task.fn)
-    if search.iterators:
+    if search.has_iterator():
         return "any iterator that it reads has moved on"
     for module in modules:
         search.keep_code(module)

@@ -7,6 +7,7 @@ objects: `batch.pop("labels")`, a counter on a module, a list of side losses.
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 import pickle
 import random
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 _MOST_ITEMS = 10_000  # A longer container is taken for a data set, and is not copied.
-_FEW_OBJECTS = 64
+_FEW_OBJECTS, _MANY_OBJECTS = 256, 200_000  # How many a search looks at, on every step and on a watched one.
 _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
 
 
@@ -31,8 +32,10 @@ class Rollback:
         self._seen: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
         """The tensors that were found in those objects."""
-        self.iterators: list[Iterator[Any]] = []
-        """The iterators that were found, which cannot be rewound."""
+        self._iterators: list[Iterator[Any]] = []
+        self._names: set[str] = set()
+        """The attributes that the functions which were found name."""
+        self._attributes: list[dict[str, Any]] = []
 
     def keep_torch_generators(self, device: torch.device) -> None:
         self._undo.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
@@ -51,7 +54,9 @@ class Rollback:
 
     def keep_batch(self, batch: Any, is_thorough: bool) -> None:
         """Remember the containers and objects in `batch`. Unless `is_thorough`, only the outermost ones."""
-        self._keep([batch], lambda kind: not _is_library(kind), None if is_thorough else _FEW_OBJECTS)
+        self._keep(
+            [batch], lambda kind: not _is_library(kind), _MANY_OBJECTS if is_thorough else _FEW_OBJECTS
+        )
 
     def keep_code(self, fn: Any) -> None:
         """Remember what a function or module can reach: closures, globals, and the user's own objects.
@@ -63,17 +68,17 @@ class Rollback:
         def is_users(kind: type) -> bool:
             return _is_record(kind) or (_package(kind) == package and not _is_library(kind))
 
-        self._keep([fn], is_users, None)
+        self._keep([fn], is_users, _MANY_OBJECTS)
 
-    def _keep(self, found: list[Any], enters: Callable[[type], bool], limit: int | None) -> None:
-        for item in found:  # It grows, so this search is breadth first.
+    def _keep(self, found: list[Any], enters: Callable[[type], bool], limit: int) -> None:
+        for item in itertools.islice(found, limit):  # It grows, so this search is breadth first.
             if isinstance(item, Tensor):
                 self.tensors.append(item)
             elif not isinstance(item, _PLAIN) and id(item) not in self._seen:
-                if limit is not None and len(self._seen) >= limit:
-                    return
                 self._seen[id(item)] = item
-                found += self._enter(item, enters)
+                contents = self._enter(item, enters)
+                if len(found) < limit:
+                    found += contents
 
     def keep_attributes(self, tables: list[dict[str, Any]]) -> None:
         """Remember these dicts, but nothing that they hold. It is cheap enough for every step."""
@@ -82,6 +87,15 @@ class Rollback:
     def restore(self) -> None:
         for undo in reversed(self._undo):
             undo()
+
+    def has_iterator(self) -> bool:
+        """Whether the code may read an iterator, which cannot be rewound."""
+        unread = {id(x) for table in self._attributes for name, x in table.items() if name not in self._names}
+        return not unread.issuperset(map(id, self._iterators))
+
+    def _attributes_of(self, thing: Any) -> dict[str, Any]:
+        self._attributes.append(getattr(thing, "__dict__", {}))
+        return self._attributes[-1]
 
     def _enter(self, item: Any, enters: Callable[[type], bool]) -> Iterable[Any]:
         """Remember `item` itself, and return what it holds."""
@@ -95,7 +109,7 @@ class Rollback:
         if isinstance(item, types.FunctionType):
             return self._variables(item)
         if isinstance(item, types.MethodType):
-            return item.__func__, getattr(item.__self__, "__dict__", None)
+            return item.__func__, self._attributes_of(item.__self__)
         if isinstance(item, functools.partial):
             return item.func, item.args, item.keywords
         if isinstance(item, torch.Generator):
@@ -107,14 +121,15 @@ class Rollback:
                 functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
             )
         elif isinstance(item, Iterator):
-            self.iterators.append(item)
+            self._iterators.append(item)
         elif isinstance(item, nn.Module) or enters(type(item)):
-            return (getattr(item, "__dict__", None),)
+            return (self._attributes_of(item),)
         return ()
 
     def _variables(self, fn: types.FunctionType) -> list[Any]:
         if _is_library(fn) and not hasattr(fn, "__wrapped__"):
             return []
+        self._names.update(fn.__code__.co_names)
         found = []
         for cell in fn.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.

@@ -7,6 +7,7 @@ import contextlib
 import re
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -43,9 +44,9 @@ class Watch(TorchFunctionMode):
         self.parameters_used: dict[int, bool] = {}
         """The ids of the `nn.Parameter`s that were computed with, and whether grad mode was ever on."""
         self.used_in_functions: set[int] = set()
-        """The ids of the tensors that the forward of an `autograd.Function` computed with."""
+        """The ids of the tensors that the forward of an `autograd.Function` used, and was not given."""
         self.has_unrecorded_function = False
-        """Whether an `autograd.Function` under torch.func gave results that have no gradient."""
+        """Whether an `autograd.Function` under torch.func took a layer, and its results have no gradient."""
         self.has_started_thread = False
         self.writes: weakref.WeakKeyDictionary[Storage, Sources] = weakref.WeakKeyDictionary()
         """The outside memory that was written, with the sources of its new values."""
@@ -85,7 +86,8 @@ class Watch(TorchFunctionMode):
         with bypassing_modes():
             outputs = _tensors_in([result])
             if is_function_call(func) and not is_own_function(args[0]) and torch.is_grad_enabled():
-                self.has_unrecorded_function |= not any(x.requires_grad for x in outputs)
+                is_recorded = any(x.requires_grad for x in outputs)
+                self.has_unrecorded_function |= not is_recorded and any(map(callable, args[1:]))
             for storage in map(storage_of, unwrapped(outputs)):
                 if storage is not None and storage not in storages:
                     self._made[storage] = sources
@@ -104,8 +106,8 @@ class Watch(TorchFunctionMode):
             raise Refusal(reason)
 
     def _note_uses(self, func: Any, tensors: list[Tensor], plain: list[Tensor]) -> None:
-        if is_in_function_forward():
-            self.used_in_functions.update(map(id, tensors))
+        if is_in_function_forward() and (arguments := _function_arguments()) is not None:
+            self.used_in_functions |= set(map(id, tensors)) - set(map(id, arguments))
         for x in plain:
             if isinstance(x, nn.Parameter):
                 if (storage := storage_of(x)) is not None:
@@ -135,6 +137,13 @@ def storage_of(tensor: Tensor) -> Storage | None:
         return tensor.untyped_storage()
     except RuntimeError:
         return None
+
+
+def _function_arguments() -> Any:
+    """The arguments of the innermost call of `Function.apply` that is in progress, if any."""
+    code = vars(torch.autograd.Function)["apply"].__func__.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code)
+    return next((frame.f_locals["args"] for frame in frames), None)
 
 
 def _tensors_in(items: Iterable[Any]) -> list[Tensor]:
