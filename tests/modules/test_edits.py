@@ -259,3 +259,12 @@ def test_two_threads_in_one_module_are_an_error():
         with refused("Two threads"):
             gs.grad(loss)(params)
         assert_exact(pool.submit(apply, params, X).result(), apply(params, X))
+
+
+def test_assign_grads_sees_other_memory_though_apply_does_not_run_as_in_a_compiled_step():
+    model = make_model()
+    params, apply = gs.functional(model)
+    grads = gradient(apply)(params)
+    EDITS["vector"](model)
+    with pytest.warns(gs.GradSyncWarning, match="does not share memory"):
+        gs.assign_grads(model, grads)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.recording import Recording, Task, evaluating, recording
+from gradsync._autodiff.forward_run import Task
+from gradsync._autodiff.recording import Recording, evaluating, recording
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tags import Tags
 from gradsync._collectives.foreign import ForeignCollectives
