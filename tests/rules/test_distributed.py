@@ -6,6 +6,7 @@ import math
 import optree
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.testing import assert_close
 
 import gradsync as gs
@@ -82,6 +83,37 @@ def test_a_rules_state_is_distributed_too_and_a_plain_one_can_be(ranks):
                 advance(rule, second, plain_state)
 
     ranks(3, on_rank)
+
+
+@pytest.mark.parametrize("name", [*STATEFUL, "FAMO", "DWA"])
+def test_a_checkpoint_restores_a_rules_whole_state_or_the_next_step_refuses(ranks, tmp_path, name):
+    def on_rank(world):
+        rule, jac = getattr(gs.rules, name)(), jacobians(make_rows(), mesh_of((2,)))[0]
+
+        def step(state, number):
+            values = {"a": 1 / number, "b": 2.0, "c": 3.0 + number}
+            if name in ("FAMO", "DWA"):
+                return rule.step(values, state)
+            return rule.step(jac, state) if name in ("GradVac", "MConFIG") else rule.step(jac, values, state)
+
+        def loaded_into(state):
+            run = {"rule": state}
+            dcp.load(run, checkpoint_id=tmp_path)
+            return run["rule"]
+
+        state, fresh = rule.init(jac.names), rule.init(jac.names)
+        for number in (1, 2, 3):
+            state = step(state, number)[1]
+        dcp.save({"rule": state}, checkpoint_id=tmp_path)
+        if name in ("DBMTL", "MConFIG"):
+            with pytest.raises(gs.UsageError, match="3 steps for 'a', but holds no tensor"):
+                step(loaded_into(rule.init(jac.names)), 4)
+            fresh = step(fresh, 9)[1]
+        else:
+            state = gs.distribute(state)  # A state of plain numbers may go along with the parameters.
+        assert_close(gathered(step(loaded_into(fresh), 4)), gathered(step(state, 4)), rtol=0, atol=0)
+
+    ranks(2, on_rank)
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=str)

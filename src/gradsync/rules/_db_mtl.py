@@ -9,7 +9,7 @@ from gradsync._tree.structure import Tree
 from gradsync.rules._checks import check_number
 from gradsync.rules._from_gram import solve
 from gradsync.rules._losses import State, check_state, read_values, sorted_names
-from gradsync.rules._moments import as_jacobian, blend, live_rows
+from gradsync.rules._moments import as_jacobian, blend, check_loaded, live_rows
 from gradsync.rules._shared import Shared
 
 
@@ -44,7 +44,8 @@ class DBMTL:
 
     def init(self, names: Iterable[str | int]) -> State:
         """The state before the first step, for the losses called `names`."""
-        return {"averages": {name: {} for name in sorted_names(names)}}
+        counts = dict.fromkeys(sorted_names(names), 0)
+        return {"averages": {name: {} for name in counts}, "counts": counts}
 
     def step(
         self, jac: Jacobian, values: Tree, state: State, *, shared: Tree | None = None
@@ -59,6 +60,8 @@ class DBMTL:
         """
         part = Shared(jac, shared)
         check_state(state, "averages", jac)
+        counts = state.get("counts", {})  # A state stored by 0.1.0 has none.
+        check_loaded(state["averages"], counts)
         losses, rows = read_values(values, jac.names), live_rows(part)
         if rows is None or not all(map(math.isfinite, losses.values())):
             return part.not_finite(), state
@@ -72,4 +75,6 @@ class DBMTL:
         weights = solve(smoothed, lambda gram, _: (gram.diagonal().max() / gram.diagonal()).sqrt())
         if not all(map(math.isfinite, weights)):  # The division by a small loss overflowed.
             return part.not_finite(), state
-        return part.complete(smoothed.combine(weights)), {"averages": state["averages"] | averages}
+        counts = {name: counts.get(name, 0) + (name in rows) for name in state["averages"]}
+        state = {"averages": state["averages"] | averages, "counts": counts}
+        return part.complete(smoothed.combine(weights)), state

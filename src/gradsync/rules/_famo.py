@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from gradsync._tree.structure import Tree
-from gradsync.rules._adam import adam_step
+from gradsync.rules._adam import adam_init, adam_step
 from gradsync.rules._checks import check_number
 from gradsync.rules._losses import State, check_state, informative, read_values, softmax, sorted_names
 
@@ -43,7 +43,8 @@ class FAMO:
 
     def init(self, names: Iterable[str | int]) -> State:
         """The state before the first step, for the losses called `names`."""
-        return {"logits": dict.fromkeys(sorted_names(names), 0.0), "losses": {}, "adam": {}}
+        logits = dict.fromkeys(sorted_names(names), 0.0)
+        return {"logits": logits, "losses": dict.fromkeys(logits, 0.0), "adam": adam_init(logits)}
 
     def step(
         self, values: Tree, state: State, *, revisited: Tree | None = None
@@ -58,7 +59,7 @@ class FAMO:
                 forward pass and adds the noise between batches.
         """
         check_state(state, "logits")
-        logits, before, adam = state["logits"], state["losses"], state["adam"]
+        logits, before, adam = state["logits"], informative(state["losses"]), state["adam"]
         latest = informative(read_values(values, logits))
         after = latest if revisited is None else informative(read_values(revisited, logits))
         if falls := {name: math.log(before[name] / after[name]) for name in after if name in before}:
@@ -71,4 +72,4 @@ class FAMO:
         weights = softmax(
             {name: logit - math.log(losses.get(name, unseen)) for name, logit in logits.items()}
         )
-        return weights, {"logits": logits, "losses": losses, "adam": adam}
+        return weights, {"logits": logits, "losses": state["losses"] | latest, "adam": adam}

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.structure import Tree
-from gradsync.rules._adam import adam_step
+from gradsync.rules._adam import adam_init, adam_step
 from gradsync.rules._checks import check_number
 from gradsync.rules._from_gram import floats
 from gradsync.rules._losses import State, check_state, informative, read_values, sorted_names
@@ -52,7 +52,8 @@ class GradNorm:
 
     def init(self, names: Iterable[str | int]) -> State:
         """The state before the first step, for the losses called `names`."""
-        return {"weights": dict.fromkeys(sorted_names(names), 1.0), "first": {}, "adam": {}}
+        weights = dict.fromkeys(sorted_names(names), 1.0)
+        return {"weights": weights, "first": dict.fromkeys(weights, 0.0), "adam": adam_init(weights)}
 
     def step(
         self, jac: Jacobian, values: Tree, state: State, *, shared: Tree | None = None
@@ -76,7 +77,7 @@ class GradNorm:
         return grads, self._learn(present, norms, state) if present else state
 
     def _learn(self, losses: dict[str, float], norms: dict[str, float], state: State) -> State:
-        first, weights = losses | state["first"], state["weights"]
+        first, weights = state["first"] | losses | informative(state["first"]), state["weights"]
         ratios = {name: loss / first[name] for name, loss in losses.items()}
         sizes = {name: weights[name] * norms[name] for name in losses}
         mean_ratio, mean_size = statistics.fmean(ratios.values()), statistics.fmean(sizes.values())

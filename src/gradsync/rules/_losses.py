@@ -11,6 +11,8 @@ from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._tree.structure import Tree, flatten, path_order
 
 State: TypeAlias = dict[str, Any]
+"""A rule's memory. `init` makes every number in it, since `torch.distributed.checkpoint` loads only the
+entries that exist. A loss of 0 stands for one that has not been seen."""
 
 
 def sorted_names(names: Iterable[str | int]) -> list[str]:

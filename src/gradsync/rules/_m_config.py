@@ -14,7 +14,7 @@ from gradsync.rules._checks import check_number
 from gradsync.rules._config import config_weights
 from gradsync.rules._from_gram import solve
 from gradsync.rules._losses import State, check_state, sorted_names
-from gradsync.rules._moments import Moment, as_jacobian, blend, live_rows
+from gradsync.rules._moments import Moment, as_jacobian, blend, check_loaded, live_rows
 from gradsync.rules._shared import Shared
 
 
@@ -70,7 +70,9 @@ class MConFIG:
             shared: A mask of the leaves that the rule governs. The others get the plain sum.
         """
         part = Shared(jac, shared)
+        check_state(state, "momenta")
         check_state(state, "counts", jac)
+        check_loaded(state["momenta"], state["counts"])
         rows = live_rows(part)
         if rows is None:
             return part.not_finite(), state

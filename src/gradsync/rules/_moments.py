@@ -31,6 +31,17 @@ def live_rows(part: Shared) -> dict[str, Moment] | None:
     return rows
 
 
+def check_loaded(moments: Mapping[str, Moment], counts: Mapping[str, int]) -> None:
+    """Raise if a loss has taken steps and has no moment, which `init` cannot make without the parameters."""
+    for name, count in counts.items():
+        if count and not moments.get(name):
+            raise UsageError(
+                f"The rule's state has taken {count} steps for {name!r}, but holds no tensor for it. "
+                "`torch.distributed.checkpoint.load` fills only the tensors that exist, and `init` makes "
+                "none. Take one step on every loss before loading, or keep this state with `torch.save`."
+            )
+
+
 def blend(old: Moment, keep: float, new: Moment, add: float) -> Moment:
     """`keep * old + add * new`, in new memory, on the device of `new`."""
     device = next((tensor.device for tensor in new.values()), None)
