@@ -174,6 +174,16 @@ def test_training_on_the_librarys_own_shards_equals_one_process(ranks):
     assert_close(ranks(3, run), [run()] * 3)
 
 
+@pytest.mark.parametrize("cls", [optim.Muon, optim.Adafactor])
+def test_ranks_that_gather_different_leaves_of_one_shape_are_told(ranks, cls):
+    def on_rank(world):
+        opt, params = gs.optimizer(cls), gs.distribute({"a": torch.ones(4, 2), "b": torch.zeros(4, 2)})
+        with pytest.raises(gs.MismatchError, match=r"'a\.grad'"):
+            opt.step(params, params | {"ab"[world.rank]: None}, opt.init(params))
+
+    ranks(2, on_rank)
+
+
 def test_what_would_go_wrong_is_told(ranks):
     def on_rank(world):
         class Homemade(optim.SGD):

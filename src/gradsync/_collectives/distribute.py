@@ -10,7 +10,7 @@ from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group, ensure_group
-from gradsync._tree.distributed import Placement
+from gradsync._tree.distributed import Placement, own_rows
 from gradsync._tree.leaves import common_device, is_inexact, reject_hidden_tensors
 from gradsync._tree.structure import Tree, flatten
 
@@ -34,10 +34,8 @@ def distribute_tree(tree: Tree, group: Group, mesh: "DeviceMesh | None") -> Tree
 
 
 def _cut(leaf: Any, mesh: "DeviceMesh") -> Any:
-    placement, local = Placement(mesh, is_sharded=leaf.ndim > 0), leaf.detach().to_dense()
-    if placement.is_sharded:
-        rows = placement.local_rows(len(leaf))
-        local = local[rows.start : rows.stop]
+    placement = Placement(mesh, is_sharded=leaf.ndim > 0)
+    local = own_rows(leaf.detach().to_dense(), placement)
     return placement.wrap(local.new_empty(local.shape).copy_(local), leaf.shape)
 
 

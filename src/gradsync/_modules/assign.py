@@ -10,7 +10,7 @@ from gradsync._autodiff.ownership import ownership_of
 from gradsync._errors import UsageError
 from gradsync._modules.checks import check_names
 from gradsync._torch.modules import point_shard
-from gradsync._tree.distributed import is_distributed, local_of, placement_of
+from gradsync._tree.distributed import is_distributed, local_of, own_rows, placement_of
 
 _Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
 
@@ -124,10 +124,7 @@ def _placed_like(own: Tensor, value: Tensor, name: str) -> Tensor:
             f"{name!r} is a DTensor, but the module's is not distributed in the same way. Make it whole with "
             "`gs.replicate`, or call `gs.distribute(module)` before gs.functional."
         )
-    if not placement.is_sharded:
-        return placement.wrap(value.detach(), value.shape)
-    rows = placement.local_rows(len(value))
-    return placement.wrap(value.detach()[rows.start : rows.stop].clone(), value.shape)
+    return placement.wrap(own_rows(value.detach(), placement).clone(), value.shape)
 
 
 def _point(pairs: _Pairs, copy: bool) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torch.optim import Adafactor, Muon
 
+from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError, warn
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.skipping import step_unless
@@ -21,7 +22,6 @@ from gradsync._tree.distributed import (
     own_rows,
     placement_of,
     sharding_of,
-    whole_of,
 )
 
 
@@ -48,14 +48,14 @@ def step(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Leaf], don
         if recipe.cls in (Adafactor, Muon) and sharding_of(placement):
             gathered.append(leaf)
         else:
-            local.append((leaf, _as_plain(leaf, local_of)))
+            local.append((leaf, _as_local(leaf)))
 
     step_unless(skip, recipe, [plain for _, plain in local], donate)
     for leaf, plain in local:
         _take_results(leaf, plain, like)
 
     for leaf in gathered:
-        whole = _as_plain(leaf, whole_of)
+        whole = _as_whole(leaf)
         step_unless(skip, recipe, [whole], donate=False)
         old_param, old_state = leaf.param, leaf.state
         _take_results(leaf, whole, _cut_like)
@@ -97,15 +97,22 @@ def _checked_placement(recipe: Recipe, leaf: Leaf) -> Placement | None:
     return placement
 
 
-def _as_plain(leaf: Leaf, unwrap: Callable[[Tensor], Tensor]) -> Leaf:
-    """`leaf` in plain tensors. The scalars and factors of its state, which are small, come whole."""
-    state = dict(leaf.state)
-    for name, value in leaf.state.items():
-        if is_distributed(value):
-            state[name] = unwrap(value) if is_like_param(name) else whole_of(value)
+def _as_local(leaf: Leaf) -> Leaf:
+    """This rank's part of `leaf`, in plain tensors."""
+    state = {name: local_of(value) for name, value in leaf.state.items()}
+    return _with_tensors(leaf, local_of(leaf.param), local_of(leaf.grad), state)
+
+
+def _as_whole(leaf: Leaf) -> Leaf:
+    """All of `leaf` in plain tensors, from one exchange."""
+    tensors = {"param": leaf.param, "grad": leaf.grad, "state": leaf.state}
+    return _with_tensors(leaf, **gather_tree({leaf.path: tensors}, "opt.step")[leaf.path])
+
+
+def _with_tensors(leaf: Leaf, param: Tensor, grad: Tensor, state: dict[str, Tensor]) -> Leaf:
     if is_distributed(leaf.state.get("step")):  # `gs.distribute` has moved it to the mesh's device.
         state["step"] = state["step"].cpu()
-    return Leaf(leaf.path, unwrap(leaf.param), unwrap(leaf.grad), state, leaf.group)
+    return Leaf(leaf.path, param, grad, state, leaf.group)
 
 
 def _take_results(leaf: Leaf, plain: Leaf, wrap: Callable[[Tensor, Tensor], Tensor]) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian, Row
-from gradsync._tree.distributed import is_distributed, local_of, own_rows, whole_of
+from gradsync._tree.distributed import is_distributed, local_of, own_rows
 from gradsync._tree.leaves import Spec
 from gradsync._tree.masks import MaskLeaf, masked, spread
 from gradsync._tree.structure import Tree
@@ -82,7 +83,7 @@ def _local_mask(keep: MaskLeaf, spec: Spec | None) -> MaskLeaf:
     if is_distributed(keep):
         if (keep.shape, Spec.of(keep).placement) == (spec.shape, spec.placement):
             return local_of(keep)
-        keep = whole_of(keep)
+        keep = gather_tree(keep, "a rule's `shared`")
     return own_rows(keep.expand(spec.shape), spec.placement) if keep.ndim else keep
 
 
