@@ -28,6 +28,23 @@ def test_shard_refuses_leaves_of_different_lengths():
         gs.shard({"x": torch.ones(3), "y": torch.ones(4)})
 
 
+def test_shard_warns_of_a_list_of_samples_and_refuses_a_loader():
+    samples = [(torch.ones(6), label) for label in range(40)]
+    with pytest.warns(gs.GradSyncWarning, match=r"list of 40 items.*samples\[world\.rank"):
+        gs.shard(samples)
+    assert len(gs.shard(tuple(samples))) == len(gs.shard(["text"] * 40)) == 40
+    with refused("DataLoader(gs.shard(dataset))"):
+        gs.shard(DataLoader(samples))
+
+
+@pytest.mark.parametrize("cut", [gs.shard, lambda batch: next(iter(gs.Microbatches.split(batch, 2)))])
+def test_a_list_with_a_number_for_each_row_draws_a_warning(cut):
+    with pytest.warns(gs.GradSyncWarning, match="'ids' in the batch is a list with one number for each row"):
+        cut({"x": torch.ones(6), "ids": list(range(6))})
+    for rows, setting in [(6, tuple(range(6))), (6, list(range(7))), (2, [224, 224])]:
+        assert cut({"x": torch.ones(rows), "setting": setting})["setting"] == setting
+
+
 class Squares:
     """A map-style data set that does not inherit from torch's."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 from gradsync._collectives.differentiable import run_collective
 from gradsync._errors import UsageError, warn
@@ -18,6 +18,9 @@ from gradsync._wire.tensors import Collective
 
 _T = TypeVar("_T")
 _NOTHING: Any = object()
+# A list with more items than this is more likely to hold the samples of a data set than a batch's fields.
+_MOST_FIELDS = 32
+_LIST_OF_SAMPLES = "For a list of samples, take `samples[world.rank :: world.size]`."
 _sources: weakref.WeakKeyDictionary[Iterator[Any], Iterable[Any]] = weakref.WeakKeyDictionary()
 """What each live `lockstep` iterates over."""
 _warned: weakref.WeakSet[DistributedSampler[Any]] = weakref.WeakSet()
@@ -44,14 +47,21 @@ def shard(batch: Tree, *, group: Group = None) -> Tree:
     channel = channel_of(group)
     if isinstance(batch, range):
         return batch[rows_of_part(len(batch), channel.rank, channel.size)]
+    if isinstance(batch, DataLoader):
+        raise UsageError("gs.shard got a DataLoader. Shard its data set: `DataLoader(gs.shard(dataset))`.")
     if _is_dataset(batch):
         if isinstance(batch, IterableDataset) or not hasattr(batch, "__len__"):
             raise UsageError(
-                f"gs.shard got a {type(batch).__name__}, whose rows cannot be counted and picked by index. "
+                f"The rows of the {type(batch).__name__} given to gs.shard cannot be counted and indexed. "
                 "Take `itertools.islice(rows, world.rank, None, world.size)`."
             )
         return Subset(batch, range(len(batch))[rows_of_part(len(batch), channel.rank, channel.size)])
-    rows = Rows(batch, "Cut it yourself, as in `items[world.rank :: world.size]`.")
+    rows = Rows(batch, f"Cut it yourself. {_LIST_OF_SAMPLES}")
+    if type(batch) is list and len(batch) > _MOST_FIELDS and not isinstance(batch[0], str):
+        warn(
+            f"gs.shard got a list of {len(batch)} items. It gives every rank all of them, and cuts each "
+            f"one's tensors along dimension 0. {_LIST_OF_SAMPLES} If they are a batch's fields, pass a tuple."
+        )
     return rows.part(channel.rank, channel.size)[0]
 
 

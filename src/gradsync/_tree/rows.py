@@ -1,10 +1,14 @@
 """Cutting a batch along dimension 0."""
 
+import numbers
 from typing import Any
 
-from gradsync._errors import UsageError
+from gradsync._errors import UsageError, warn
 from gradsync._tree.leaves import reject_hidden_tensors
 from gradsync._tree.structure import Tree, flatten
+
+# A list of numbers up to this long may well be a size or a setting, even if the batch has as many rows.
+_LONGEST_SETTING = 4
 
 
 class Rows:
@@ -12,7 +16,7 @@ class Rows:
 
     def __init__(self, batch: Tree, otherwise: str) -> None:
         """`otherwise` says what to do with a batch that has no single number of rows."""
-        self._leaves, self._structure = flatten(batch, _is_strings)
+        self._leaves, self._structure = flatten(batch, lambda x: _is_strings(x) or _is_numbers(x))
         reject_hidden_tensors(self._leaves, self._structure, "the batch")
         first: dict[int, str] = {}  # For each number of rows, the first leaf that has it.
         for path, leaf in zip(self._structure.paths, self._leaves, strict=True):
@@ -23,6 +27,12 @@ class Rows:
             problem = f"leaves disagree on the number of rows: {found}" if first else "leaves have no rows"
             raise UsageError(f"The batch cannot be cut along dimension 0, since its {problem}. {otherwise}")
         [self.count] = first
+        for path, leaf in zip(self._structure.paths, self._leaves, strict=True):
+            if _is_numbers(leaf) and len(leaf) == self.count:
+                warn(
+                    f"{path!r} in the batch is a list with one number for each row, but it is not cut: every "
+                    "part gets all of it. Make it a tensor, or a tuple if it is meant to stay whole."
+                )
 
     def part(self, index: int, parts: int) -> tuple[Tree, int]:
         """Part `index` of `parts`, and its number of rows."""
@@ -39,6 +49,11 @@ def rows_of_part(count: int, index: int, parts: int) -> slice:
 
 def _is_strings(node: Any) -> bool:
     return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
+
+
+def _is_numbers(node: Any) -> bool:
+    is_long = type(node) is list and len(node) > _LONGEST_SETTING
+    return is_long and all(isinstance(item, numbers.Number) for item in node)
 
 
 def _has_rows(leaf: Any) -> bool:
