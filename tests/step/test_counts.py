@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn
+from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn, refused
 
 TASKS = 12
 
@@ -143,18 +143,19 @@ def torchs_gather(x):
 
 
 @pytest.mark.parametrize("gather", [Gather.apply, torchs_gather], ids=["by hand", "torch's"])
-def test_a_collective_that_is_not_gradsyncs_with_uneven_counts(ranks, gather):
-    params, x, counts = {"w": randn(3, 3)}, randn(2, 3), (1, 3)
+@pytest.mark.parametrize("counts", [(1, 3), (4, 0)])
+def test_a_collective_that_is_not_gradsyncs_with_uneven_counts(ranks, gather, counts):
+    params, x = {"w": randn(3, 3)}, randn(2, 3)
 
     def loss(p, own, everyone):
         return (everyone @ (own @ p["w"])).logsumexp(0)
 
     def work(world):
         def fn(p):
-            own = x[world.rank]
+            own = x[world.rank] * gs.all_mean(torch.tensor(1.0))
             return gs.Mean.of(loss(p, own, gather(own @ p["w"])), counts[world.rank])
 
-        return gs.grad(fn, engine="autograd")(params)
+        return gs.grad(fn)(params)
 
     expected = plain_grad(
         lambda p: sum(n * loss(p, own, x @ p["w"]) for n, own in zip(counts, x, strict=True)) / 4, params
@@ -162,7 +163,16 @@ def test_a_collective_that_is_not_gradsyncs_with_uneven_counts(ranks, gather):
     assert_exact(ranks(2, work), [expected] * 2)
 
 
-def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks):
+def test_such_a_collective_with_a_count_is_not_compiled(ranks):
+    def work(world):
+        with refused("gs.Mean cannot be compiled", "compile=False"):
+            gs.grad(lambda w: gs.Mean(Gather.apply(w).sum(), 1 + world.rank), compile=True)(torch.ones(2))
+
+    ranks(2, work)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks, overlap):
     def work(world):
         def fn(w):
             h = w * 2
@@ -170,6 +180,6 @@ def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks):
             return gs.Mean.of(h.sum(), 1 + world.rank)
 
         with pytest.warns(gs.GradSyncWarning, match="collective during the backward pass"):
-            gs.grad(fn, engine="autograd")(torch.ones(2))
+            gs.grad(fn, overlap=overlap)(torch.ones(2))
 
     ranks(2, work)

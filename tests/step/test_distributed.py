@@ -222,3 +222,13 @@ def test_bad_input(ranks):
             gs.grad(torch.sum, group=alone)(gs.distribute(w))
 
     ranks(2, work)
+
+
+def test_leaves_on_different_meshes(ranks):
+    def work(world):
+        mesh, w = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")), torch.tensor([1.0, 2.0])
+        params = {name: gs.distribute(w, mesh=mesh[name]) for name in "ab"}
+        grads = gs.replicate(gs.grad(lambda p: p["a"] @ p["b"])(params))
+        return {name: grad.tolist() for name, grad in grads.items()}
+
+    assert ranks(4, work) == [{"a": [1, 2], "b": [1, 2]}] * 4

@@ -114,7 +114,9 @@ def test_token_counts(ranks, engine):
 def test_plain_losses_are_averaged_over_all_pieces_of_all_ranks(ranks):
     def work(world):
         pieces = [[1.0, 2.0, 3.0], [], [10.0]][world.rank]
-        step = gs.value_and_grad(lambda w, s, x: ({"a": w * x}, s + x), has_state=True)
+        step = gs.value_and_grad(
+            lambda w, s, x: ({"a": w * x}, s + x), has_state=True, reduce_state={"*": "mean"}
+        )
         return step(torch.ones((), dtype=F64), torch.zeros((), dtype=F64), gs.Microbatches(pieces))
 
     assert ranks(3, work) == [(({"a": 4}, 8), 4)] * 3
@@ -127,3 +129,10 @@ def test_ranks_may_not_weigh_plain_losses_differently(ranks):
             gs.grad(lambda w, x: (w * x).mean())(torch.ones(()), x)
 
     ranks(2, work)
+
+
+def test_a_first_call_in_which_one_rank_has_no_piece_and_the_other_no_loss(ranks):
+    def work(world):
+        return gs.value_and_grad(lambda w, x: None)(torch.ones(()), gs.Microbatches([1] * world.rank))
+
+    assert ranks(2, work) == [(0, 0)] * 2

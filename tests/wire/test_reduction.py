@@ -100,14 +100,6 @@ def test_a_rank_that_raises_with_buckets_in_flight_releases_the_others(ranks, is
     assert_all_raise(ranks(3, work)[::2], gs.MismatchError, "ank 1", "ZeroDivisionError")
 
 
-def test_a_source_that_refills_one_tensor_is_read_ahead_safely():
-    def pieces(x=torch.zeros(())):  # noqa: B008
-        for value in (1, 2, 6):
-            yield x.fill_(value)
-
-    assert gs.grad(torch.mul, overlap=True)(torch.ones(()), gs.Microbatches(pieces())) == 3
-
-
 def test_a_backward_pass_inside_a_function_keeps_its_own_gradients():
     class Adjoint(torch.autograd.Function):
         """It differentiates the parameter that it was given, as adjoint methods do."""
@@ -145,3 +137,14 @@ def test_a_gradient_is_freed_before_the_next_but_one_is_computed(engine):
         gs.grad(loss, engine=engine)([randn(3, 3) for _ in range(8)], randn(2, 3))
     assert len(most) >= 8
     assert max(most) == 1
+
+
+def test_an_iterator_is_never_read_ahead_and_explain_says_what_that_costs():
+    def pieces():
+        x = torch.zeros(())
+        for value in (1, 2, 6):
+            yield x.fill_(value)
+
+    step, w = gs.grad(torch.mul, overlap=True), torch.ones(())
+    assert step(w, gs.Microbatches(pieces())) == 3
+    assert "Overlap: none, since the last micro-batch" in str(step.explain(w, gs.Microbatches(pieces())))

@@ -9,14 +9,13 @@ short passes brought to it, in place of the gradient of the total.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.cuts import pull_through_gates
-from gradsync._autodiff.engines import Grads
 from gradsync._autodiff.scope import Phase, Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._tree.leaves import widest_real
@@ -61,7 +60,9 @@ class Pass:
             edges = {index: edge for index, (name, edge) in enumerate(tags.gates) if name in ends}
             tags.closed, tags.substitutes = stops, {}
             roots, seeds = _roots_and_seeds(self._groups[stops])
-            grads = pull(roots, seeds, list(edges.values()), retain=True, create_graph=create_graph)
+            grads = pull_through_gates(
+                roots, seeds, list(edges.values()), retain=True, create_graph=create_graph
+            )
             for index, grad in zip(edges, grads, strict=True):
                 earlier = found.get(index)
                 found[index] = earlier if grad is None else grad if earlier is None else earlier + grad
@@ -81,14 +82,6 @@ def passes_for(objectives: Iterable[Objective], scope: Scope) -> list[Pass]:
     if len(groups) > 1 and not has_collectives and all(edge is not None for _, edge in gates):
         return [Pass(groups, scope)]
     return [Pass({stops: group}, scope) for stops, group in groups.items()]
-
-
-def pull(
-    roots: Sequence[Tensor], seeds: Sequence[Tensor], targets: Sequence[Any], retain: bool, create_graph: bool
-) -> Grads:
-    """The gradient for each target. It stays on this thread: a GPU's own would number its nodes anew."""
-    with torch.autograd.set_multithreading_enabled(False):
-        return pull_through_gates(roots, seeds, targets, retain=retain, create_graph=create_graph)
 
 
 def _roots_and_seeds(objectives: Sequence[Objective]) -> tuple[list[Tensor], list[Tensor]]:

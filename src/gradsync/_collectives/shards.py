@@ -1,4 +1,4 @@
-"""Completing what each rank holds, or has computed from its own shards."""
+"""Gathering sharded leaves, and summing values that were computed from shards."""
 
 import optree
 import torch.distributed as dist

@@ -19,6 +19,7 @@ from gradsync._guard.manifest import Manifest, digest
 from gradsync._guard.peers import Peers
 from gradsync._guard.prediction import History
 from gradsync._guard.rank_store import RankStore
+from gradsync._torch.sequence import sequence_number
 from gradsync._transport.transport import Transfer, Transport
 
 _CPU = torch.device("cpu")
@@ -61,7 +62,7 @@ class Channel:
         self._history = History()
         self._unchecked: collections.deque[tuple[StepChecksum, Manifest]] = collections.deque()
         self._one_thread = threading.RLock()
-        self._asked_about = 0
+        self._asked_about = self._own_collectives = 0
         self._open: Manifest | None = None
         self._unstarted = 0
         """How many collectives the open exchange has yet to start."""
@@ -75,6 +76,10 @@ class Channel:
     def wire_device(self, device: torch.device = _CPU) -> torch.device:
         """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
         return self._transport.wire_device(device)
+
+    def user_collectives(self) -> int:
+        """A number that grows with each collective that code other than gradsync's runs on this group."""
+        return sequence_number(self._transport.group()) - self._own_collectives
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[None]:
@@ -268,11 +273,13 @@ class Channel:
         if self._has_peers and (self.peers.have_parted or self._transport.hides_waiting(flat)):
             self.peers.announce(self.calls)
         was_in_doubt, self._is_in_doubt = self._is_in_doubt, True
+        before = self.user_collectives()
         try:
             transfer = start(flat)
         except RuntimeError:  # The back end refused, or memory ran out, so nothing was sent.
             self._is_in_doubt = was_in_doubt
             raise
+        self._own_collectives += self.user_collectives() - before
         if self._unstarted:
             self._unstarted -= 1
         self._is_in_doubt = was_in_doubt

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradsync._errors import UsageError, listing
 from gradsync._step.forward import Forward
-from gradsync._step.losses import UNKNOWN, Kinds, Losses, resolve
+from gradsync._step.losses import ALL_ABSENT, UNKNOWN, Kinds, Losses, resolve
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import Structure, Tree
 
@@ -19,6 +19,8 @@ class Result(NamedTuple):
     values: dict[str, Tensor]
     rows: dict[str, dict[int, Tensor]]
     state: Tree
+    senders: Scalar
+    """It is 0 if no rank had a piece."""
 
 
 class Accumulator:
@@ -27,7 +29,7 @@ class Accumulator:
     def __init__(self, state: Tree, dtype: torch.dtype) -> None:
         self.state, self._dtype = state, dtype
         self.pieces = 0
-        self.kinds: Kinds = {"": UNKNOWN}
+        self.kinds: Kinds = {ALL_ABSENT: UNKNOWN}
         self.structure: Structure | None = None
         self.totals: dict[str, Scalar] = {}
         self.counts: dict[str, Scalar] = {}
@@ -43,7 +45,7 @@ class Accumulator:
         self.tags |= forward.tags
         for kind, count in losses.counts.items():
             if isinstance(count, Tensor):  # Integers stay exact however large their sum grows.
-                count = self._precise(count) if count.is_floating_point() else count.long()
+                count = self._widen(count) if count.is_floating_point() else count.long()
             _increase(self.counts, kind, count)
         for name, value in losses.values.items():
             if value is not None and not losses.counts_nothing(losses.kinds[name]):
@@ -52,14 +54,14 @@ class Accumulator:
     def _total(self, value: Scalar, losses: Losses, kind: str) -> Scalar:
         count = losses.counts[kind]
         if isinstance(value, Tensor):
-            value = self._precise(value)
+            value = self._widen(value)
         elif isinstance(count, Tensor):
-            value = self._precise(count.new_zeros(())) + value
+            value = self._widen(count.new_zeros(())) + value
         total = value if kind in losses.summed else value * count
-        # Selecting, where multiplying by 0 would not, keeps out the NaN of a piece that counts nothing.
+        # A piece that counts nothing may be NaN, which multiplying by 0 would not remove.
         return torch.where(count != 0, total, 0) if isinstance(count, Tensor) else total
 
-    def _precise(self, x: Tensor) -> Tensor:
+    def _widen(self, x: Tensor) -> Tensor:
         dtype = torch.float32 if x.is_mps else self._dtype  # MPS has no float64.
         return x.to(torch.promote_types(x.dtype, dtype))
 

@@ -22,7 +22,10 @@ def likely_kinds(accumulator: Accumulator, last: Kinds) -> Kinds:
 def agreed_kinds(
     accumulator: Accumulator, last: Kinds, channel: Channel, next_manifest: Callable[[Kinds], Manifest]
 ) -> Kinds:
-    """The kinds of all ranks. A rank with a `None` asks its peers, unless its guess meets the prediction."""
+    """The kinds of all ranks. A rank with a `None` asks its peers.
+
+    It need not ask if the last call's kinds give the very exchange that the channel predicts.
+    """
     own, guess = accumulator.kinds, likely_kinds(accumulator, last)
     if guess is own:
         return own

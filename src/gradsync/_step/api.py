@@ -65,8 +65,8 @@ def value_and_grad(
         overlap: Send each bucket of the gradient as soon as it is complete, during the backward pass.
         engine: `"func"` runs `fn` under `torch.func.vjp`, and `"autograd"` under plain autograd. `"auto"`
             starts with the first, and changes to the second for code that `torch.func` cannot run.
-        compile: Compile the forward pass, the backward passes and the packing as one graph. A call that
-            compiles first runs `fn` eagerly as well.
+        compile: Compile the forward pass and the backward passes as one graph. A call that compiles
+            first runs `fn` eagerly as well.
 
     Returns:
         A function with `fn`'s arguments that returns `(value, grads)`. `value` is shaped like `fn`'s result,
@@ -82,9 +82,10 @@ def value_and_grad(
         assert values == {"fit": 1, "decay": 4} and grads == {"w": 2 + 2}
         ```
     """
-    options = Options(
-        "gs.value_and_grad",
-        _positions(argnums),
+    options = Keywords(
+        weights=weights,
+        masks=masks,
+        stop=stop,
         has_aux=has_aux,
         has_state=has_state,
         reduce_state=reduce_state,
@@ -97,7 +98,7 @@ def value_and_grad(
         engine=engine,
         compile=compile,
     )
-    return Step(Transform(fn, options, LossOptions(weights, masks, stop)))
+    return Step(_transform("gs.value_and_grad", fn, argnums, options, per_loss=False))
 
 
 class Keywords(TypedDict, total=False):

@@ -1,23 +1,14 @@
-"""The backward passes of one piece, and the way of their gradients into a sink.
-
-[Note: counts]
-A backward pass starts from each loss's mean over this piece, never from a total. That way a tensor hook, an
-`autograd.Function` and float16 see the same numbers however the loss was written. The piece's count `n`
-enters as `n = share * factor`. The *share* multiplies the seed, and the *factor* the finished gradient.
-
-By default the share is 1 and the factor `n`, and the sum is divided by the global count `N` at the end. That
-takes a pass for each count. Once the ranks have added up their counts, the share can be `n * ranks / N`. The
-factor `N / ranks` is then the same on every rank, as a pass that crosses a collective needs, and it cancels
-against the final division, so that losses with different counts can share one pass.
-"""
+"""The backward passes of one piece, and the way of their gradients into a sink."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from gradsync._autodiff.passes import Objective, Pass, passes_for, pull
+from gradsync._autodiff.cuts import pull_through_gates
+from gradsync._autodiff.graph import reachable, user_function_name
+from gradsync._autodiff.passes import Objective, Pass, passes_for
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.streaming import GradientStream
 from gradsync._collectives.averaging import average
@@ -25,28 +16,12 @@ from gradsync._step.call import Call
 from gradsync._step.forward import Forward
 from gradsync._step.loss_options import Mask
 from gradsync._step.plan import PassPlan
+from gradsync._step.weighting import (
+    Weighting,
+)
 from gradsync._torch.profiler import named_range
 from gradsync._tree.masks import masked
 from gradsync._tree.scalars import Scalar
-
-
-class Weighting(NamedTuple):
-    """Which passes to run for one piece, and how to seed them."""
-
-    passes: Sequence[PassPlan]
-    counts: Mapping[str, Scalar]
-    """The piece's count of each kind."""
-    shares: Mapping[str, Scalar] = {}
-    """Each kind's share; 1 for a kind that is left out."""
-
-
-def read_on_host(counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
-    """`counts` as Python numbers, even if that means waiting for a device.
-
-    A loss that counts nothing may be NaN. Where it shares a pass with other losses or other ranks, only the
-    host can keep it out, by not starting from it. With `unused="none"`, what was used depends on that too.
-    """
-    return {k: float(n) if isinstance(n, Tensor) and not n.is_meta else n for k, n in counts.items()}
 
 
 class GradientSink(Protocol):
@@ -56,7 +31,7 @@ class GradientSink(Protocol):
     def is_sending(self) -> bool:
         """Whether complete buckets leave at once, so that each should be handed over as early as can be."""
 
-    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+    def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
         """The inputs whose gradients it wants together, by the number of their bucket."""
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
@@ -68,7 +43,7 @@ def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: Gradi
     recorded = forward.recording
     if recorded is None:
         for (row, kind), grads in forward.gradients.items():
-            for bucket, members in sink.buckets(row, kind).items():
+            for bucket, members in sink.buckets(row).items():
                 sink.add(row, kind, False, bucket, {i: grads[i] for i in members if i in grads})
         return
     passes = eager_passes(call, forward, weighting)
@@ -82,10 +57,17 @@ def eager_passes(call: Call, forward: Forward, weighting: Weighting) -> list[tup
     starts = {}
     for name, kind in losses.kinds.items():
         loss, count = tracked[name], weighting.counts.get(kind, 0)
-        if isinstance(loss, Tensor) and loss.requires_grad and (isinstance(count, Tensor) or count != 0):
+        if not isinstance(loss, Tensor) or not loss.requires_grad:
+            continue
+        if isinstance(count, Tensor) or count != 0 or _may_be_awaited(loss, forward):
             seed = call.seed(name) * weighting.shares.get(kind, 1)
             starts[name] = loss, average(seed, count) if kind in losses.summed else seed
     return split_passes(weighting.passes, starts, forward.recording.scope)
+
+
+def _may_be_awaited(loss: Tensor, forward: Forward) -> bool:
+    """Whether the peers may wait for this loss's backward pass, in a collective that is not gradsync's."""
+    return forward.has_user_collectives and any(map(user_function_name, reachable([loss.grad_fn])))
 
 
 def split_passes(
@@ -116,7 +98,8 @@ def run_passes(
         add = functools.partial(sink.add, plan.row, plan.kind, backward is last_of_row[plan.row])
         mask = mask_of(next(iter(plan.stops)))
         deliver = add if mask is None else functools.partial(_add_masked, add, mask)
-        buckets, retain = sink.buckets(plan.row, plan.kind), backward is not passes[-1][1]
+        buckets, retain = sink.buckets(plan.row), backward is not passes[-1][1]
+        pull = functools.partial(pull_through_gates, retain=retain, create_graph=create_graph)
         with named_range("backward", backward.label):
             roots, seeds, anchors = backward.starts(create_graph)
             targets = [*map(inputs.__getitem__, plan.inputs), *anchors, *extra_targets]
@@ -125,11 +108,9 @@ def run_passes(
                 if sink.is_sending:
                     stream.skip_unreachable(roots)
                 with stream.receiving() as marker:
-                    pull(
-                        [*roots, marker], [*seeds, marker.detach()], [*targets, marker], retain, create_graph
-                    )
+                    pull([*roots, marker], [*seeds, marker.detach()], [*targets, marker])
             else:
-                grads = zip(plan.inputs, pull(roots, seeds, targets, retain, create_graph), strict=False)
+                grads = zip(plan.inputs, pull(roots, seeds, targets), strict=False)
                 for bucket in buckets:
                     deliver(bucket, {index: grad for index, grad in grads if grad is not None})
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from gradsync._guard.channel import Channel
 from gradsync._step.losses import Kinds
 from gradsync._step.options import Options, Transform
 from gradsync._step.plan import Plan, planner_of
-from gradsync._step.state import StateLayout
+from gradsync._step.state import StateLayout, StateTransfer
 from gradsync._torch.clones import clone_each
 from gradsync._transport.world import default_device
 from gradsync._tree.objects import spare_copy
@@ -51,10 +52,15 @@ class Call:
     """
 
     def __init__(
-        self, transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any], is_first: bool = True
+        self,
+        transform: Transform,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        channel: Channel | None = None,
+        is_first: bool = True,
     ) -> None:
-        self.is_first = is_first
-        """Whether this transform object is new. Its `fn` may then close over other things than the last."""
+        self.channel, self.is_first = channel, is_first
+        """A `Step` that has never run may share its planner with another closure, so it is audited again."""
         self.fn, self.options, self.loss_options = self._transform = transform
         self.positions = _positions(self.options, len(args))
         everything = itertools.chain(enumerate(args), kwargs.items())
@@ -64,9 +70,12 @@ class Call:
                 "argnums points to a gs.Microbatches, which has no single gradient. For gradients of "
                 "activations, loop over the pieces with `sync=False`."
             )
-        for batches in () if self.options.differentiates else self.batches.values():
-            warn_if_padded(source_of(batches))
-        self.rows = next((rows for b in self.batches.values() if (rows := rows_of(b)) is not None), None)
+        if not self.options.differentiates:
+            for batches in self.batches.values():
+                warn_if_padded(source_of(batches))
+        self.piece_sizes = next(
+            (rows for b in self.batches.values() if (rows := rows_of(b)) is not None), None
+        )
 
         self._leaves, self.structure = self._parameters(args)
         self.params = signature_of(self._leaves, self.structure, "the parameters")
@@ -86,16 +95,16 @@ class Call:
         self.state: Tree = self._args[1] if self.options.has_state else None
         self.bound = self.loss_options.bound_to(self.params)
         self.planner = planner_of(transform, self.bound)
-        self.scale = self.precise(self.options.scale)
+        self.scale = self.as_scalar(self.options.scale)
 
-    def precise(self, scalar: Scalar) -> Scalar:
-        """A constant as a Python number if that is free, and otherwise in the precision of the results."""
+    def as_scalar(self, scalar: Scalar) -> Scalar:
+        """A 0-d CPU tensor as a Python number, and any other in the dtype of the losses' values."""
         scalar = on_host(scalar)
         return scalar.to(self.planner.dtype) if isinstance(scalar, Tensor) else scalar
 
     def seed(self, name: str) -> Scalar:
         """What the backward pass starts from at the mean of the loss called `name`."""
-        return self.precise(self.loss_options.weight(name)) * self.scale
+        return self.as_scalar(self.loss_options.weight(name)) * self.scale
 
     def plan(self, kinds: Kinds, state: StateLayout | None = None, wire: WireOptions | None = None) -> Plan:
         """The plan for these losses. A call that sends nothing needs no `wire`."""
@@ -114,11 +123,32 @@ class Call:
             )
         return WireOptions(options.call, device, channel.size, options.wire_dtype, options.overlap)
 
+    def user_collectives(self) -> int:
+        """A number that grows whenever the user's code runs a collective on this call's group."""
+        return 0 if self.channel is None else self.channel.user_collectives()
+
+    def state_transfer(self, new: Tree, channel: Channel, device: torch.device) -> StateTransfer | None:
+        """The way over the wire for the `new` state, if the call has state."""
+        if not self.options.has_state:
+            return None
+        rules, planner = self.options.state_rules, self.planner
+        return StateTransfer(self.state, new, rules, planner, planner.dtype, channel, device)
+
     def pieces(self) -> Iterator[Piece]:
         if not self.batches:
-            return iter([Piece({}, 1, None, True)])
-        # Knowing the last piece takes reading one ahead, which only overlap needs.
-        return _marking_last(self._microbatches()) if self.options.overlap else self._microbatches()
+            yield Piece({}, 1, None, True)
+            return
+        # Only a sequence tells its length for sure. An iterator cannot be read ahead, as it may reuse memory.
+        sources = [source_of(batches) for batches in self.batches.values()]
+        length = max(len(source) if isinstance(source, list | tuple) else math.inf for source in sources)
+        for number, values in enumerate(itertools.zip_longest(*self.batches.values(), fillvalue=_END)):
+            if any(value is _END for value in values):
+                raise UsageError(
+                    f"One gs.Microbatches argument ended after {number} pieces, and another went on. "
+                    "Put their data in one: `gs.Microbatches.split((x, y), n)`."
+                )
+            weight = self.piece_sizes[number] if self.piece_sizes else 1
+            yield Piece(dict(zip(self.batches, values, strict=True)), weight, number, number + 1 == length)
 
     def arguments(
         self, inputs: Sequence[Tensor], state: Tree, piece: Piece
@@ -156,26 +186,6 @@ class Call:
     def _parameters(self, args: tuple[Any, ...]) -> tuple[list[Any], Structure]:
         chosen = tuple(args[position] for position in self.positions)
         return flatten(chosen[0] if isinstance(self.options.argnums, int) else chosen)
-
-    def _microbatches(self) -> Iterator[Piece]:
-        for number, values in enumerate(itertools.zip_longest(*self.batches.values(), fillvalue=_END)):
-            if any(value is _END for value in values):
-                raise UsageError(
-                    f"One gs.Microbatches argument ended after {number} pieces, and another went on. "
-                    "Put their data in one: `gs.Microbatches.split((x, y), n)`."
-                )
-            weight = self.rows[number] if self.rows else 1
-            yield Piece(dict(zip(self.batches, values, strict=True)), weight, number, False)
-
-
-def _marking_last(pieces: Iterator[Piece]) -> Iterator[Piece]:
-    piece = next(pieces, None)
-    while piece is not None:
-        # The source may refill this piece's tensors with the next one's, so the piece is copied first.
-        piece = piece._replace(arguments=spare_copy(piece.arguments))
-        following = next(pieces, None)
-        yield piece._replace(is_last=following is None)
-        piece = following
 
 
 def _cloned(state: Tree) -> Tree:

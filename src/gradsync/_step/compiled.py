@@ -26,12 +26,22 @@ from gradsync._autodiff.release import release
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._guard.channels import alone
-from gradsync._step.backward import Weighting, run_backward
+from gradsync._step.backward import run_backward
 from gradsync._step.call import Call, Piece, split_result
 from gradsync._step.forward import Forward, run_eagerly
-from gradsync._step.gradient_graph import OTHER_LOSSES, GradientGraph, Trial, distinct_masks, mark, traced
+from gradsync._step.gradient_graph import (
+    OTHER_LOSSES,
+    GradientGraph,
+    Trial,
+    distinct_masks,
+    mark_losses,
+    traced,
+)
 from gradsync._step.local import LeafSums
-from gradsync._step.losses import parse
+from gradsync._step.losses import PLAIN, parse
+from gradsync._step.weighting import (
+    Weighting,
+)
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import compile_graph, compiler_settings
 from gradsync._torch.profiler import named_range
@@ -87,6 +97,11 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
         call.loss_options.check(forward.losses.kinds)
         assert forward.recording is not None
         losses = forward.recording.result[0]
+        if forward.has_user_collectives and not call.plan(losses.kinds).trained <= {PLAIN}:
+            raise UsageError(
+                "A gs.Mean cannot be compiled with a collective of torch.distributed in fn, since its count "
+                "would weigh the gradient only after the ranks had mixed it. Use `compile=False`."
+            )
         weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
         run_backward(call, forward, weighting, LeafSums(len(call.inputs), in_place=True))
     return Trial(losses, forward.tags, checks.has_functions)
@@ -133,7 +148,7 @@ class _Program:
     def __init__(self) -> None:
         self.names: list[str] = []
         """Every loss seen so far, in the order in which the graphs take their seeds."""
-        torch.compiler.allow_in_graph([mark, tags.tag_in_graph])
+        torch.compiler.allow_in_graph([mark_losses, tags.tag_in_graph])
         # Dynamo keeps its graphs, and which sizes it has seen change, by code object and name.
         code = traced.__code__.replace(co_name=f"gradsync_step_{next(self._serial)}")
         entry = types.FunctionType(code, traced.__globals__)

@@ -11,13 +11,17 @@ from torch import Tensor
 from gradsync._autodiff.generators import keeping_generators
 from gradsync._guard.channels import alone, channel_of
 from gradsync._step.accumulator import Accumulator
-from gradsync._step.backward import Weighting, eager_passes, read_on_host, run_backward
+from gradsync._step.backward import eager_passes, run_backward
 from gradsync._step.call import Call
 from gradsync._step.forward import run_eagerly
 from gradsync._step.losses import LONE
 from gradsync._step.options import Transform
-from gradsync._step.state import StateTransfer
-from gradsync._step.synced import overlap_obstacle
+from gradsync._step.weighting import (
+    Weighting,
+    needs_global_counts,
+    overlap_obstacle,
+    read_on_host,
+)
 from gradsync._torch.writes import undoing_writes
 from gradsync._transport.world import default_device
 from gradsync._tree.structure import prefixes
@@ -58,7 +62,7 @@ class _Reached:
         self.inputs: dict[str, set[int]] = collections.defaultdict(set)
         self._all = range(inputs)
 
-    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+    def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
         return {0: self._all}
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
@@ -69,7 +73,7 @@ def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any])
     call, options = Call(transform, args, kwargs), transform.options
     by_loss = Call(transform._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
     accumulator, sink = Accumulator(call.state, call.planner.dtype), _Reached(len(call.inputs))
-    passes, short_passes, obstacle = 0, 0, None
+    passes, short_passes, count_exchanges, obstacle = 0, 0, 0, None
     has_peers = options.sync and channel_of(options.group).size > 1
     for piece in call.pieces():
         with (
@@ -83,13 +87,13 @@ def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any])
             if not options.differentiates:
                 continue
             plan, counts = call.plan(forward.losses.kinds), read_on_host(forward.losses.counts)
+            as_run = forward._replace(recording=None) if options.compile else forward
+            count_exchanges += needs_global_counts(plan, as_run, piece)
             is_merged = piece.number is None and not options.compile
             planned = Weighting(plan.passes if is_merged else plan.passes_by_count, counts)
             for _, backward in eager_passes(call, forward, planned):
                 passes, short_passes = passes + 1, short_passes + len(backward.short_passes)
-            obstacle = overlap_obstacle(
-                plan, forward._replace(recording=None) if options.compile else forward, piece
-            )
+            obstacle = overlap_obstacle(plan, as_run, piece)
             run_backward(by_loss, forward, Weighting(by_loss.plan(plan.kinds).passes, counts), sink)
 
     paths = [call.params.paths[index] for index in call.params.inexact]
@@ -101,7 +105,7 @@ def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any])
     if options.differentiates:
         engines = call.planner.engines
         notes.append(f"Engine: {engines.engine}" + (f", since {engines.reason}" if engines.reason else ""))
-    size, traffic = _traffic(call, accumulator) if options.sync else (0, "0 all-reduces")
+    size, traffic = _traffic(call, accumulator, count_exchanges) if options.sync else (0, "0 all-reduces")
     notes.append(f"On the wire: {size:,} bytes in {traffic}")
     if options.overlap and options.sync:
         notes.append(
@@ -133,24 +137,16 @@ def _row(
     ]
 
 
-def _traffic(call: Call, accumulator: Accumulator) -> tuple[int, str]:
+def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int) -> tuple[int, str]:
     """The bytes that the step sums over the ranks, and the collectives that carry them."""
-    channel, state = channel_of(call.options.group), None
+    channel = channel_of(call.options.group)
     wire = call.wire_options(channel)
-    if call.options.has_state:
-        state = StateTransfer(
-            call.state,
-            accumulator.state,
-            call.options.state_rules,
-            call.planner,
-            call.planner.dtype,
-            channel,
-            wire.device,
-        ).layout
-    plan = call.plan(accumulator.kinds, state, wire)
+    state = call.state_transfer(accumulator.state, channel, wire.device)
+    plan = call.plan(accumulator.kinds, None if state is None else state.layout, wire)
     collectives = plan.layout.schedule(plan.layout.default_order)[1].collectives
-    if plan.combines_counts:
-        collectives += plan.counts_manifest.collectives
+    if plan.combines_counts and (call.batches or call.options.compile):
+        count_exchanges += 1
+    collectives += plan.counts_manifest.collectives * count_exchanges
     tally = collections.Counter(operation.replace("_", "-") for operation, _, _ in collectives)
     words = [f"{count} {name}" if count == 1 else f"{count} {name}s" for name, count in sorted(tally.items())]
     return sum(size * dtype.itemsize for _, size, dtype in collectives), " and ".join(words)

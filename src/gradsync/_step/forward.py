@@ -11,7 +11,6 @@ from gradsync._autodiff.forward_run import Task
 from gradsync._autodiff.recording import Recording, evaluating, recording
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tags import Tags
-from gradsync._collectives.foreign import ForeignCollectives
 from gradsync._step.call import Call, Piece, split_result
 from gradsync._step.losses import Losses, parse
 from gradsync._torch.func import without_dead_wrappers
@@ -28,14 +27,22 @@ class Forward(NamedTuple):
     aux: Tree
     tags: set[str]
     """The tags that `fn` produced."""
-    has_collectives: bool = False
+    has_own_collectives: bool = False
     """Whether its backward passes cross a collective of gradsync's."""
-    crosses_ranks: bool = False
-    """Whether they may cross any collective, since one of torch's own can be differentiable too."""
+    has_user_collectives: bool = False
+    """Whether `fn` called `torch.distributed` itself, which may be differentiable too."""
     recording: Recording | None = None
     """The graph of an eager pass."""
     gradients: Mapping[tuple[str, str], Mapping[int, Tensor]] = {}
     """What a compiled graph has already computed instead, by row and kind."""
+
+    @property
+    def has_any_collectives(self) -> bool:
+        return self.has_own_collectives or self.has_user_collectives
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.recording is None
 
 
 @contextlib.contextmanager
@@ -55,13 +62,17 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         yield Forward(losses.map(_released), None, release(aux), tags)
         return
 
+    released: Losses | None = None
+
     def trained(result: tuple[Losses, Tree, Tree]) -> dict[str, Tensor]:
-        losses = result[0].map(lambda x: x if x.requires_grad else _released(x))
+        """The losses that will be differentiated. CPU counts can be read only now, outside torch.func."""
+        nonlocal released
+        released = result[0].map(_released)
         return {
             name: x
             for name, x in result[0].values.items()
             if isinstance(x, Tensor)
-            and not (call.loss_options.is_metric(name) or losses.counts_nothing(losses.kinds[name]))
+            and not (call.loss_options.is_metric(name) or released.counts_nothing(released.kinds[name]))
         }
 
     task = Task(
@@ -77,18 +88,17 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         is_scaled=isinstance(call.scale, Tensor) or call.scale != 1,
         must_audit=call.is_first,
     )
-    foreign = ForeignCollectives(call.options.group)
+    before = call.user_collectives()
     with recording(task, call.planner.engines) as recorded:
         losses, new_state, aux = recorded.result
         keep, scope = recorded.is_differentiated, recorded.scope
-        has_collectives = scope.state(CollectiveChain).has_collectives
         yield Forward(
-            losses.map(without_dead_wrappers if keep else _released),
+            losses.map(without_dead_wrappers) if keep or released is None else released,
             map_tensors(without_dead_wrappers, new_state) if keep else release(new_state),
             release(aux),
             scope.state(Tags).produced,
-            has_collectives,
-            has_collectives or foreign.have_run(),
+            scope.state(CollectiveChain).has_collectives,
+            call.user_collectives() != before,
             recorded,
         )
 

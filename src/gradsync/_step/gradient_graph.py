@@ -43,7 +43,7 @@ def distinct_masks(bound: BoundOptions) -> list[Tensor]:
 
 def traced(fn: Any, args: list[Any], kwargs: dict[str, Any], constants: list[Tensor], is_tuple: bool) -> Any:
     result = fn(*args, **kwargs)
-    return result, mark(constants, _means(result[0] if is_tuple else result))
+    return result, mark_losses(constants, _means(result[0] if is_tuple else result))
 
 
 def _means(losses: Tree) -> list[Tensor | None]:
@@ -59,8 +59,8 @@ def _means(losses: Tree) -> list[Tensor | None]:
     return [losses if isinstance(losses, Tensor) else None]
 
 
-def mark(constants: list[Tensor], losses: list[Tensor | None]) -> Tensor:
-    """Shows the backend which nodes of the graph these are."""
+def mark_losses(constants: list[Tensor], losses: list[Tensor | None]) -> Tensor:
+    """A call that stays in the FX graph, so that the backend can find the seeds and the losses."""
     return constants[0].sum()
 
 
@@ -87,14 +87,14 @@ class GradientGraph:
         self._call, self._trial, self._names = call, trial, names
         self.tags, self.losses = trial.tags, self.losses_of(trial.losses)
         places = {id(x): place for place, x in enumerate(inputs)}
-        self._places = [places.get(id(leaf)) for leaf in leaves]
+        self._input_positions = [places.get(id(leaf)) for leaf in leaves]
         self._passes = call.plan(trial.losses.kinds).passes_by_count
         self._sums = list(dict.fromkeys((plan.row, plan.kind) for plan in self._passes))
 
         graph, forward = module.graph, fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         results: Any = forward.graph_copy(graph, copies)
-        [marked] = forward.find_nodes(op="call_function", target=mark)
+        [marked] = forward.find_nodes(op="call_function", target=mark_losses)
         forward.output((results, *marked.args))
         self._forward = fx.GraphModule(module, forward)
         self.outputs = len(results)
@@ -124,7 +124,7 @@ class GradientGraph:
 
     def by_row_and_kind(self, outputs: Sequence[Tensor | None]) -> dict[tuple[str, str], dict[int, Tensor]]:
         """The gradients among the graph's extra `outputs`."""
-        width = len(self._places)
+        width = len(self._input_positions)
         return {
             key: {i: grad for i, grad in enumerate(outputs[n * width : (n + 1) * width]) if grad is not None}
             for n, key in enumerate(self._sums)
@@ -132,7 +132,7 @@ class GradientGraph:
 
     def _run(self, args: Sequence[Any]) -> tuple[Any, ...]:
         call, expected = self._call, self._trial.losses.values
-        sink = LeafSums(len(self._places), in_place=False)
+        sink = LeafSums(len(self._input_positions), in_place=False)
         with torch.enable_grad(), Scope() as scope:
             scope.state(Tags).stopped = call.loss_options.stopped
             results, (seeds, *mask_tensors), means = self._forward(*args)
@@ -151,8 +151,8 @@ class GradientGraph:
 
             if call.options.unused == "zeros":
                 cut_flat_slopes([mean for mean, _ in starts.values()])
-            idle = seeds.new_zeros(()).requires_grad_()
-            leaves = [idle if place is None else args[place] for place in self._places]
+            unused = seeds.new_zeros(()).requires_grad_()
+            leaves = [unused if place is None else args[place] for place in self._input_positions]
             run_passes(split_passes(self._passes, starts, scope), leaves, mask_of, sink)
         outputs = [x.detach() if isinstance(x, Tensor) else x for x in results]
         return *outputs, *(sink.sums.get(key, {}).get(i) for key in self._sums for i in range(len(leaves)))

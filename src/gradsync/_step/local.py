@@ -11,10 +11,14 @@ from torch import Tensor
 from gradsync._autodiff.scope import is_nested
 from gradsync._collectives.averaging import average
 from gradsync._step.accumulator import Accumulator, Result, as_value
-from gradsync._step.backward import Weighting, read_on_host
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
 from gradsync._step.state_rules import reductions_of
+from gradsync._step.weighting import (
+    Weighting,
+    by_own_counts,
+    read_on_host,
+)
 from gradsync._tree.leaves import Spec, memory_order, widened
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import flatten
@@ -32,7 +36,7 @@ class LeafSums:
         self._inputs, self._in_place = range(inputs), in_place
         self._owned: set[tuple[str, str, int]] = set()
 
-    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+    def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
         return {0: self._inputs}
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
@@ -54,7 +58,7 @@ class LeafSums:
 
 
 class LocalGradients(LeafSums):
-    """Weighs and finishes a call on this rank alone. See [Note: counts] in `backward.py`."""
+    """Weighs and finishes a call on this rank alone. See [Note: counts] in `weighting.py`."""
 
     def __init__(self, call: Call, accumulator: Accumulator) -> None:
         super().__init__(len(call.inputs), in_place=not is_nested())
@@ -63,22 +67,22 @@ class LocalGradients(LeafSums):
 
     def weigh(self, forward: Forward, piece: Piece) -> Weighting:
         plan = self._call.plan(self._accumulator.kinds)
-        counts = {kind: self._call.precise(count) for kind, count in forward.losses.counts.items()}
-        if forward.has_collectives or self._call.options.unused == "none":
+        counts = {kind: self._call.as_scalar(count) for kind, count in forward.losses.counts.items()}
+        if forward.has_own_collectives or self._call.options.unused == "none":
             counts = read_on_host(counts)
-        if forward.has_collectives:  # The peers' gradients pass through this rank, and must keep their size.
-            self.factors = {}
-            return Weighting(plan.passes_by_count, counts, shares=counts)
         are_known = not any(isinstance(count, Tensor) for count in counts.values())
-        if piece.number is None and forward.recording is not None and are_known:
-            self._are_means = True
-            return Weighting(plan.passes, counts)
-        self.factors = counts
-        return Weighting(plan.passes_by_count, counts)
+        if forward.has_own_collectives:  # It mixes the ranks' gradients, so each count must be in its seed.
+            weighting = Weighting(plan.passes_by_count, counts, shares=counts)
+        elif piece.number is None and not forward.is_compiled and are_known:
+            weighting, self._are_means = Weighting(plan.passes, counts), True
+        else:
+            weighting = by_own_counts(plan, counts)
+        self.factors = weighting.factors
+        return weighting
 
     def finish(self) -> Result:
         call, accumulator, specs = self._call, self._accumulator, self._call.params.input_specs
-        counts = {kind: call.precise(count) for kind, count in accumulator.counts.items()}
+        counts = {kind: call.as_scalar(count) for kind, count in accumulator.counts.items()}
         values = {
             name: as_value(
                 average(accumulator.totals.get(name, 0.0), counts.get(kind, 0)),
@@ -96,7 +100,7 @@ class LocalGradients(LeafSums):
         rows = {name: {i: _conform(grad, specs[i]) for i, grad in row.items()} for name, row in rows.items()}
         if rules := call.options.state_rules:  # Nothing is reduced here, but a wrong glob is still wrong.
             reductions_of(rules, flatten(accumulator.state)[1].paths)
-        return Result(accumulator.kinds, values, rows, accumulator.state)
+        return Result(accumulator.kinds, values, rows, accumulator.state, accumulator.pieces)
 
 
 def _conform(grad: Tensor, spec: Spec) -> Tensor:

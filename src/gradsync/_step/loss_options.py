@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from gradsync._errors import UsageError, did_you_mean, listing
-from gradsync._step.losses import LONE, UNKNOWN, Kinds
+from gradsync._step.losses import ALL_ABSENT, LONE, UNKNOWN, Kinds
 from gradsync._tree.masks import MaskLeaf, spread
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.signature import Signature
@@ -43,6 +43,8 @@ class LossOptions:
         self._bound: BoundOptions | None = None
 
     def weight(self, name: str) -> Scalar:
+        if not self.weights:
+            return 1.0
         if self._positions == 1 and name == LONE:
             name = "0"
         return next((self.weights[above] for above in prefixes(name) if above in self.weights), 1.0)
@@ -65,7 +67,7 @@ class LossOptions:
             return
         known = {above for name in kinds for above in prefixes(name)} - {""}
         vacant = {name for name, kind in kinds.items() if kind == UNKNOWN}
-        if self._positions is not None and "" not in vacant:
+        if self._positions is not None and ALL_ABSENT not in vacant:
             tops = {"0"} if kinds.keys() == {LONE} else {name.split(".")[0] for name in kinds}
             if tops != self.weights.keys():
                 raise UsageError(
@@ -109,7 +111,7 @@ class BoundOptions:
         zeros = tuple(name for name in options.weights if options.is_metric(name))
         overrides = tuple(n for n in options.weights if n.startswith(tuple(f"{zero}." for zero in zeros)))
         masks = tuple((name, mask.key) for name, mask in self._masks.items())
-        self.structure = masks, zeros, overrides, tuple(options.stop.items()), options.is_metric(LONE)
+        self.cache_key = masks, zeros, overrides, tuple(options.stop.items()), options.is_metric(LONE)
         """All that a plan depends on. It holds no tensor, and no weight."""
 
         weights = {f"weights[{name!r}]": weight for name, weight in sorted(options.weights.items())}

@@ -22,6 +22,8 @@ UNKNOWN = "None"
 """A `None` stands for whatever the other pieces and ranks have in its place, even a whole nest of losses."""
 LONE = "loss"
 """The name of a loss that `fn` returns by itself."""
+ALL_ABSENT = ""
+"""The name of a `None` that `fn` returns by itself. It is the empty path, which is above every name."""
 
 
 class Losses(NamedTuple):
@@ -68,14 +70,16 @@ def parse(losses: Tree, weight: int) -> Losses:
                 summed.add(kind)
             if isinstance(inner[index], numbers.Real) and not isinstance(amount, Tensor) and amount == 0:
                 inner[index], kind = None, UNKNOWN  # gs.Mean(0, 0) may stand for a nest too.
-            kinds += [kind] * flatten(inner[index])[1].size
+            size = 1 if isinstance(inner[index], Tensor) else flatten(inner[index])[1].size
+            kinds += [kind] * size
         else:
             kinds.append(UNKNOWN if leaf is None else PLAIN)
-    if len(counts) > 1:
+    leaves = inner
+    if len(counts) > 1 and not all(isinstance(leaf, Tensor) for leaf in inner):  # A gs.Mean may hold a nest.
         leaves, structure = flatten(structure.unflatten(inner))
-    # A lone None keeps the empty path, which is above every name that a peer may have.
     names = [
-        path or ("" if kind == UNKNOWN else LONE) for path, kind in zip(structure.paths, kinds, strict=True)
+        path or (ALL_ABSENT if kind == UNKNOWN else LONE)
+        for path, kind in zip(structure.paths, kinds, strict=True)
     ]
     values = {name: _scalar(leaf, name) for name, leaf in zip(names, leaves, strict=True)}
     if len(values) < len(names):
@@ -93,7 +97,7 @@ def _counted_at(name: str) -> str:
 
 
 def with_empty_means(kinds: Kinds, counted: Container[str]) -> Kinds:
-    """Undo where a `gs.Mean(0, 0)` was taken for a plain loss, so that the difference is reported."""
+    """Mark a `gs.Mean(0, 0)` as a Mean again where a peer has a plain loss, so that the ranks raise."""
     return {n: _counted_at(n) if k == PLAIN and _counted_at(n) in counted else k for n, k in kinds.items()}
 
 

@@ -64,7 +64,7 @@ class Options:
         return self.argnums != ()
 
     @functools.cached_property
-    def structure(self) -> Hashable:
+    def cache_key(self) -> Hashable:
         """All that a plan depends on. The loss scale and the group are inputs of each call."""
         flags = self.has_aux, self.has_state, self.sync, self.overlap, self.compile, self.per_loss
         return self.call, self.argnums, flags, self.unused, self.wire_dtype, self.engine

@@ -10,7 +10,6 @@ import torch
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
-from gradsync._collectives.foreign import ForeignCollectives
 from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
@@ -20,9 +19,8 @@ from gradsync._step.call import Call, Piece
 from gradsync._step.compiled import run_compiled
 from gradsync._step.forward import run_eagerly
 from gradsync._step.local import LocalGradients
-from gradsync._step.losses import PLAIN, ResultShape, structure_for
+from gradsync._step.losses import ALL_ABSENT, PLAIN, ResultShape, structure_for
 from gradsync._step.options import Options, Transform
-from gradsync._step.plan import EVERY_KIND
 from gradsync._step.synced import SyncedGradients
 
 
@@ -59,7 +57,7 @@ def _run(
             raise UsageError(
                 f"{options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
             )
-        call = Call(transform, args, kwargs, is_first=last is None)
+        call = Call(transform, args, kwargs, channel, is_first=last is None)
         last = last or call.planner.last_shape
         accumulator = Accumulator(call.state, call.planner.dtype)
         if channel is None:
@@ -79,8 +77,8 @@ def _run(
     _warn_of_missing_tags(call, accumulator)
     if result.kinds != accumulator.kinds:
         call.loss_options.check(result.kinds)
-    if "" in result.kinds:
-        result = _all_absent(result, accumulator, last)
+    if ALL_ABSENT in result.kinds:
+        result = _all_absent(result, last)
     structure = structure_for(result.kinds, [accumulator.structure, last and last.structure])
     call.planner.last_shape = ResultShape(result.kinds, structure)
     return Finished(call, accumulator, result, call.planner.last_shape)
@@ -97,11 +95,10 @@ def _run_piece(
         if not call.options.differentiates:
             return
         weighting = gradients.weigh(forward, piece)
-        foreign = ForeignCollectives(call.options.group)
+        before = call.user_collectives()
         run_backward(call, forward, weighting, gradients)
-        is_weighed_late = not (forward.crosses_ranks or gradients.is_sending) and call.options.sync
-        has_count = any(plan.kind not in (PLAIN, EVERY_KIND) for plan in weighting.passes)
-        if is_weighed_late and has_count and foreign.have_run():
+        is_weighed_late = not weighting.shares and any(plan.kind != PLAIN for plan in weighting.passes)
+        if is_weighed_late and call.user_collectives() != before:
             call.planner.warn_once(
                 "backward collective",
                 "A hook or an autograd.Function ran a collective during the backward pass, and none during "
@@ -126,7 +123,9 @@ def _check_place(options: Options) -> None:
 
 
 def _warn_of_missing_tags(call: Call, accumulator: Accumulator) -> None:
-    for tag in sorted(call.loss_options.stopped - accumulator.tags) if accumulator.totals else ():
+    if not accumulator.totals:
+        return
+    for tag in sorted(call.loss_options.stopped - accumulator.tags):
         call.planner.warn_once(
             ("tag", tag),
             f"stop names the tag {tag!r}, which fn did not produce, so nothing was stopped there. Mark the "
@@ -134,12 +133,12 @@ def _warn_of_missing_tags(call: Call, accumulator: Accumulator) -> None:
         )
 
 
-def _all_absent(result: Result, accumulator: Accumulator, last: ResultShape | None) -> Result:
+def _all_absent(result: Result, last: ResultShape | None) -> Result:
     """No rank had a loss at all, so every loss that an earlier call showed is zero."""
-    if last is None and not accumulator.pieces:
+    if last is None and not result.senders:
         raise UsageError(
             "gs.Microbatches has no pieces on any rank, and no earlier call has shown what losses fn "
             "returns. Skip the step, or pass at least one piece."
         )
     kinds = last.kinds if last else result.kinds
-    return result._replace(kinds=kinds, values={name: result.values[""].clone() for name in kinds})
+    return result._replace(kinds=kinds, values={name: result.values[ALL_ABSENT].clone() for name in kinds})

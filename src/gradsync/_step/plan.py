@@ -116,7 +116,7 @@ class Planner:
 def planner_of(transform: Transform, bound: BoundOptions) -> Planner:
     options = transform.options
     return _planner(
-        bound.params, options.engine, (_code_of(transform.fn), options.structure, bound.structure)
+        bound.params, options.engine, (_code_of(transform.fn), options.cache_key, bound.cache_key)
     )
 
 

@@ -1,6 +1,6 @@
 """The gradients of a synced call: into the buffer, over the wire, and out as views.
 
-See [Note: counts] in `backward.py`, and [Note: the gradient buffer] in `_wire/buffer_layout.py`.
+See [Note: counts] in `weighting.py`, and [Note: the gradient buffer] in `_wire/buffer_layout.py`.
 """
 
 import itertools
@@ -17,12 +17,19 @@ from gradsync._guard.checksum import ReplicatedValues
 from gradsync._guard.manifest import Manifest
 from gradsync._step.accumulator import Accumulator, Result, as_value
 from gradsync._step.agreement import agreed_kinds, count_parts, joined_counts, likely_kinds, total_counts
-from gradsync._step.backward import Weighting, read_on_host
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
 from gradsync._step.losses import PLAIN, Kinds
 from gradsync._step.plan import EVERY_KIND, TOTAL, Plan, Scalars
 from gradsync._step.state import StateTransfer
+from gradsync._step.weighting import (
+    Weighting,
+    by_global_counts,
+    by_own_counts,
+    needs_global_counts,
+    overlap_obstacle,
+    read_on_host,
+)
 from gradsync._tree.scalars import Scalar, entries
 from gradsync._wire.grad_buffer import GradBuffer
 from gradsync._wire.reduction import Reduction, schedule_of
@@ -40,11 +47,9 @@ class SyncedGradients:
         self._wire = call.wire_options(channel)
         self._plan: Plan
         self._state: StateTransfer | None = None
+        self._weighting = Weighting((), {})
         self._is_plan_final = False
-        self._are_counts_final = False
-        """Whether the seeds have already accounted for the global counts."""
-        self._factors: Mapping[str, Scalar] = {}
-        """What the current piece's gradients are multiplied by, for each kind."""
+        """Whether the ranks have agreed on the losses of the whole call."""
         self._buffers: dict[str, GradBuffer] = {}
         self.reduction: Reduction | None = None
         """The exchange of the buffer, once it has begun."""
@@ -55,38 +60,31 @@ class SyncedGradients:
 
     def weigh(self, forward: Forward, piece: Piece) -> Weighting:
         """Find the plan after a forward pass, and settle with the peers what its backward passes need."""
-        is_eager, is_whole = forward.recording is not None, piece.number is None
-
-        def needs_counts(plan: Plan) -> bool:
-            if forward.crosses_ranks and not (is_whole and plan.trained <= {PLAIN}):
-                return True
-            return plan.combines_counts and is_whole and is_eager
-
-        plan = self._update_plan(piece.is_last or forward.crosses_ranks, needs_counts)
+        plan = self._update_plan(
+            must_agree=piece.is_last or forward.has_any_collectives,
+            counts_come_next=lambda plan: needs_global_counts(plan, forward, piece),
+        )
         self._is_plan_final = piece.is_last
         if forward.recording is not None:
             forward.recording.scope.state(CollectiveChain).notes = plan.kinds
 
-        counts = {kind: self._call.precise(count) for kind, count in forward.losses.counts.items()}
-        if needs_counts(plan) or self._call.options.unused == "none":
-            counts = read_on_host(counts)
-        weighting, self._factors = Weighting(plan.passes_by_count, counts), counts
-        if needs_counts(plan):
-            totals, ranks = total_counts(plan, forward.losses.counts, self._channel), self._channel.size
-            shares = {kind: average(counts.get(kind, 0) * ranks, total) for kind, total in totals.items()}
-            weighting = Weighting(plan.passes if is_whole else plan.passes_by_count, counts, shares)
-            self._factors = {kind: total / ranks for kind, total in totals.items()} | {EVERY_KIND: 1}
-            self._are_counts_final = is_whole
-
-        if self._wire.overlap and piece.is_last and overlap_obstacle(plan, forward, piece) is None:
+        counts = {kind: self._call.as_scalar(count) for kind, count in forward.losses.counts.items()}
+        if needs_global_counts(plan, forward, piece):
+            totals = total_counts(plan, forward.losses.counts, self._channel)
+            self._weighting = by_global_counts(plan, piece, read_on_host(counts), totals, self._channel.size)
+        else:
+            self._weighting = by_own_counts(
+                plan, read_on_host(counts) if self._call.options.unused == "none" else counts
+            )
+        if self._wire.overlap and overlap_obstacle(plan, forward, piece) is None:
             self.reduction = self._begin_reduction()
-        return weighting
+        return self._weighting
 
-    def buckets(self, row: str, kind: str) -> Mapping[int, Sequence[int]]:
+    def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
         return self._plan.layout.members[row]
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
-        factor = self._factors.get(kind, 0)
+        factor = self._weighting.factors.get(kind, 1)
         if grads and (isinstance(factor, Tensor) or factor != 0):
             self._buffer(kind if row == TOTAL else EVERY_KIND).add(bucket, grads, factor)
         if is_final and self.reduction is not None:
@@ -95,16 +93,17 @@ class SyncedGradients:
     def finish(self) -> Result:
         """Sum everything over the ranks, and turn the sums into means."""
         call, accumulator = self._call, self._accumulator
-        plan = self._plan if self._is_plan_final else self._update_plan(True, lambda plan: False)
+        plan = self._plan if self._is_plan_final else self._update_plan(must_agree=True)
         self.reduction = self.reduction or self._begin_reduction()
         buffer, took_part = self.reduction.buffer, accumulator.pieces > 0
         if self._state is not None:
             self._state.write(buffer.flat[plan.layout.state_span], took_part)
-        leaves = [(row, i) for row, inputs in plan.layout.rows.items() if plan.scalars.used for i in inputs]
+        flagged = plan.layout.rows if call.options.unused == "none" else {}
+        leaves = [(row, index) for row, inputs in flagged.items() for index in inputs]
         own = Scalars(
             totals=[accumulator.totals.get(name, 0) for name in plan.kinds],
             counts=count_parts(plan, accumulator.counts),
-            ranks=[took_part, took_part and call.rows is not None],
+            ranks=[took_part, took_part and call.piece_sizes is not None],
             used=[index in buffer.used[row] for row, index in leaves],
         )
         summed = Scalars(*self.reduction.finish(list(itertools.chain(*own))).split_with_sizes(plan.scalars))
@@ -119,8 +118,11 @@ class SyncedGradients:
         }
         rows = {}
         for row in plan.layout.rows:
-            kind = min(plan.trained) if row == TOTAL else plan.kinds[row]
-            count = self._channel.size if plan.combines_counts else counts[kind]
+            if plan.combines_counts:  # The counts have weighed it already, and the mean over ranks remains.
+                count: Scalar = self._channel.size
+            else:
+                [kind] = plan.trained if row == TOTAL else [plan.kinds[row]]
+                count = counts[kind]
             for total in buffer.sums(row):
                 average(total, count, call.scale, in_place=True)
             rows[row] = buffer.gradients(row)
@@ -129,28 +131,21 @@ class SyncedGradients:
                 if not users:
                     del rows[row][index]
         state = self._state and self._state.read(buffer.flat[plan.layout.state_span], senders)
-        return Result(plan.kinds, values, rows, state)
+        return Result(plan.kinds, values, rows, state, senders)
 
-    def _update_plan(self, must_agree: bool, needs_counts: Callable[[Plan], bool]) -> Plan:
+    def _update_plan(
+        self, must_agree: bool, counts_come_next: Callable[[Plan], bool] = lambda plan: False
+    ) -> Plan:
         """The plan for the losses so far. Unless the ranks `must_agree` on it now, it is a guess."""
         call, accumulator = self._call, self._accumulator
-        if call.options.has_state:
-            self._state = StateTransfer(
-                call.state,
-                accumulator.state,
-                call.options.state_rules,
-                call.planner,
-                call.planner.dtype,
-                self._channel,
-                self._wire.device,
-            )
+        self._state = call.state_transfer(accumulator.state, self._channel, self._wire.device)
 
         def plan_for(kinds: Kinds) -> Plan:
             return call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
 
         def next_manifest(kinds: Kinds) -> Manifest:
             plan = plan_for(kinds)
-            if plan.combines_counts or needs_counts(plan):
+            if plan.combines_counts or counts_come_next(plan):
                 return plan.counts_manifest
             return schedule_of(plan.layout, self._channel)[1]
 
@@ -175,23 +170,13 @@ class SyncedGradients:
         """Combine the buffers into one, and begin its exchange."""
         first = next(iter(self._buffers), EVERY_KIND)
         buffer = self._buffer(first)
-        if self._plan.combines_counts and not self._are_counts_final:
+        is_merged = any(planned.kind == EVERY_KIND for planned in self._weighting.passes)
+        if self._plan.combines_counts and not is_merged:
             totals = total_counts(self._plan, self._accumulator.counts, self._channel)
             buffer.scale(average(self._channel.size, totals.get(first, 1)))
             for kind in list(self._buffers)[1:]:
                 buffer.absorb(self._buffers.pop(kind), average(self._channel.size, totals[kind]))
         return Reduction(buffer, self._channel, _replicated_values(self._call))
-
-
-def overlap_obstacle(plan: Plan, forward: Forward, piece: Piece) -> str | None:
-    """Why no bucket can leave during the backward pass of the last piece, if none can."""
-    if forward.recording is None:
-        return "a compiled graph gives all its gradients at once"
-    if forward.crosses_ranks:
-        return "the loss has collectives of its own"
-    if plan.combines_counts and piece.number is not None:
-        return "under micro-batches, several counts are known only at the end"
-    return None
 
 
 def _replicated_values(call: Call) -> ReplicatedValues:

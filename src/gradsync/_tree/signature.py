@@ -56,8 +56,8 @@ class Signature:
     def name(self, index: int) -> str:
         return repr(self.paths[index]) if self.paths[index] else self.what
 
-    def describe(self, indices: Sequence[int], prefix: str = "") -> dict[str, str]:
-        return {prefix + self.name(index): str(self.specs[index]) for index in indices}
+    def describe(self, indices: Sequence[int]) -> dict[str, str]:
+        return {self.name(index): str(self.specs[index]) for index in indices}
 
 
 def signature_of(leaves: Sequence[Any], structure: Structure, what: str) -> Signature:

@@ -72,7 +72,7 @@ def checked_count(mean: Mean, name: str) -> Scalar:
                 f"The count of {name!r} depends on the parameters, but counts are constants. Detach it, or "
                 "divide by `gs.all_sum(count)` inside fn if the gradient should pass through it."
             )
-        return count.reshape(())
+        return count.reshape(()) if count.ndim else count
     if isinstance(count, numbers.Real) and 0 <= float(count) < torch.inf:
         return float(count)
     found = f"has shape {list(count.shape)}" if isinstance(count, Tensor) else f"is {count!r}"

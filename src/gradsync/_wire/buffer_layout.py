@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 
 from gradsync._guard.manifest import Manifest
+from gradsync._tree.distributed import Placement
 from gradsync._tree.leaves import Spec, widest_real
 from gradsync._tree.signature import Signature
 from gradsync._wire.exchange import CHECKSUM_SIZE
@@ -104,15 +105,16 @@ class BufferLayout:
                 self.buckets.append(Bucket(row, members, layout, span, part))
             self.row_spans[row] = slice(start, end), slice(first_part, self.parts_size)
         self.state_span = slice(end, end + tail.state)
-        # With overlap, a scalar for each bucket says when it was complete.
-        self.size = self.state_span.stop + tail.scalars + len(self.buckets) * wire.overlap + CHECKSUM_SIZE
+        self.timed_buckets = range(len(self.buckets) if wire.overlap else 0)
+        """The buckets that have a scalar in the tail, which says when they were complete."""
+        self.size = self.state_span.stop + tail.scalars + len(self.timed_buckets) + CHECKSUM_SIZE
 
-        self._leaves = {**params.describe(params.inexact), **tail.leaves}
-        self._leaves["the gradients on the wire"] = "; ".join(
+        self._fields = {**params.describe(params.inexact), **tail.leaves}
+        self._fields["the gradients on the wire"] = "; ".join(
             f"{len(inputs)} leaves ({hash(tuple(inputs)) % 10**6}) for {row or 'the total'}"
             for row, inputs in rows.items()
         )
-        self._leaves["overlap"] = str(wire.overlap)
+        self._fields["overlap"] = str(wire.overlap)
         self._schedules: dict[tuple[int, ...], tuple[list[Message], Manifest]] = {}
         self.default_order = tuple(n for members in self.members.values() for n in reversed(members))
 
@@ -123,7 +125,7 @@ class BufferLayout:
             collectives = tuple(message[:3] for message in messages)
             manifest = Manifest(
                 self.wire.call,
-                self._leaves | {"the order of the buckets": str(hash(order))},
+                self._fields | {"the order of the buckets": str(hash(order))},
                 device=self.wire.device,
                 notes=self.tail.notes,
                 collectives=collectives,
@@ -150,18 +152,19 @@ class BufferLayout:
         return [*messages, Message("all_reduce", self.size - start, self.dtype, (), slice(start, self.size))]
 
     def _cut(self, inputs: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Layout]]:
-        """The buckets of one row. Leaves with different numbers of shards never share one."""
+        """The buckets of one row. Leaves that are sharded differently never share one."""
         sizes = {index: math.prod(self.specs[index].shape) * self.dtype.itemsize for index in inputs}
         limit = min(max(sum(sizes.values()) // _BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
-        for shards in sorted({_shards(self.specs[index]) for index in inputs}):
-            alike = [index for index in inputs if _shards(self.specs[index]) == shards]
+        for placement in dict.fromkeys(_sharding(self.specs[index]) for index in inputs):
+            alike = [index for index in inputs if _sharding(self.specs[index]) == placement]
             for members in _runs(alike, sizes, limit):
                 specs = [self.specs[index] for index in members]
-                yield members, ShardedLayout(specs, shards) if shards > 1 else Layout(specs)
+                yield members, ShardedLayout(specs, placement.shards) if placement else Layout(specs)
 
 
-def _shards(spec: Spec) -> int:
-    return spec.placement.shards if spec.placement else 1
+def _sharding(spec: Spec) -> Placement | None:
+    """The placement of a leaf that is cut into more than one shard."""
+    return spec.placement if spec.placement and spec.placement.shards > 1 else None
 
 
 def _runs(inputs: Sequence[int], sizes: Mapping[int, int], limit: int) -> Iterator[tuple[int, ...]]:

@@ -21,9 +21,6 @@ _NOTHING_REPLICATED = ReplicatedValues()
 class Exchange:
     """Making one checks that the ranks agree on `manifest`. It must then be finished or abandoned."""
 
-    begun = 0
-    """How many this process has made."""
-
     def __init__(
         self,
         channel: Channel,
@@ -32,7 +29,6 @@ class Exchange:
         fingerprints: dict[str, str] | None = None,
     ) -> None:
         self._channel, self._manifest, self._started = channel, manifest, 0
-        Exchange.begun += 1
         self._checksum = channel.begin(manifest, replicated, fingerprints)
 
     def start(self, flat: Tensor) -> Pending:

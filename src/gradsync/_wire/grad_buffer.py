@@ -57,7 +57,7 @@ class GradBuffer:
             row, inputs, layout, *_ = other.layout.buckets[number]
             contents = dict(zip(inputs, layout.contents(other._filled.pop(number)[1]), strict=True))
             used = other.used[row].intersection(inputs)
-            for own, members in self.layout.members[row].items() if used else ():
+            for own, members in self.layout.members.get(row, {}).items():
                 if common := used.intersection(members):
                     self.add(own, {index: contents[index] for index in common}, factor)
 

@@ -56,12 +56,11 @@ class Reduction:
 
     def finish(self, scalars: Sequence[Scalar]) -> Tensor:
         """Send the rest with `scalars` in the tail, and wait for everything. Returns the summed scalars."""
-        layout = self.buffer.layout
         while self._unsent:
             self._send(self._unsent.popleft())
         while self._in_flight:
             self._receive()
-        numbers = range(len(layout.buckets) * layout.wire.overlap)
+        numbers = self.buffer.layout.timed_buckets
         times = [self._completed.get(number, len(numbers)) for number in numbers]
         summed = self._exchange.finish(self._memory(self._last), [*scalars, *times])
         if times and not summed.is_meta:
