@@ -268,3 +268,33 @@ def test_assign_grads_sees_other_memory_though_apply_does_not_run_as_in_a_compil
     EDITS["vector"](model)
     with pytest.warns(gs.GradSyncWarning, match="does not share memory"):
         gs.assign_grads(model, grads)
+
+
+def test_clipping_a_module_that_was_left_behind_through_data_is_told(engine):
+    model = make_model()
+    params, apply = gs.functional(model)
+    step = gradient(apply, engine)
+    params = sgd_step(params, step(params))
+    model[2].weight.data.clamp_(-0.01, 0.01)
+    with pytest.warns(gs.GradSyncWarning, match="'2.weight' changed .* has no effect"):
+        step(params)
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+def test_parameters_that_are_tied_only_by_their_memory_are_told(is_trainable):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3)).double()
+    model[1].weight = nn.Parameter(model[0].weight.T, is_trainable)
+    params, apply = gs.functional(model)
+    train_module(model, gradient(apply)(params))
+    with pytest.warns(gs.GradSyncWarning, match="'0.weight' and '1.weight' .* come untied"):
+        sgd_step(params, gradient(apply)(params))
+
+
+def test_parameters_side_by_side_in_one_block_are_not_tied():
+    model = make_model()
+    EDITS["vector"](model)
+    params, apply = gs.functional(model)
+    params = sgd_step(params, gradient(apply)(params))
+    gs.assign_params(model, params)
+    model(X).square().mean().backward()
+    assert_exact(gradient(apply)(params), module_grads(model))

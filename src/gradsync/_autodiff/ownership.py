@@ -13,6 +13,7 @@ Neither a reference model nor perturbed parameters are a fault, so a tree that m
 gets no warning. On a steady step, each check compares two lists of addresses or write counts.
 """
 
+import collections
 import operator
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -81,6 +82,13 @@ class Ownership:
         self._was_shared = False
         """Whether the module's own memory was differentiated since the last `assign_grads`."""
         self._was_left_behind = False
+        self._was_updated = False
+        """Whether `gs.optimizer` has ever left the module behind."""
+        self._norms: dict[str, Tensor] = {}
+        """The parameters' norms when the module was first left behind, until the next call of `apply`.
+
+        A write through `.data` is not counted, so only the values show it.
+        """
         self.warnings = WarnOnce()
 
     def share(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
@@ -89,6 +97,7 @@ class Ownership:
         self._tree = {name: self._addresses[name] for name in names if self._addresses[name]}
         self._storages.update(parameters[name].untyped_storage() for name in self._tree)
         self._is_behind, self._frozen, self.always_frozen = False, {}, None
+        self._norms = {}
 
     def start_as_copy(self, parameters: Mapping[str, Tensor], edited: Iterable[str]) -> None:
         """The module is a copy, and shares memory with no tree. `edited` is the original's `edits`."""
@@ -113,6 +122,10 @@ class Ownership:
     def check_edits(self, parameters: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> None:
         """Warn if the module was given values that `params` lacks, since it was last seen."""
         known, edited, self.parameters = self._addresses, self.edits(parameters), parameters
+        if self._norms:
+            norms, self._norms = self._norms, {}
+            kept = norms.keys() - edited
+            edited.update(n for n in kept if not _norm(parameters[n]).allclose(norms[n], equal_nan=True))
         if not edited:
             return
         self._see(parameters)
@@ -175,9 +188,7 @@ class Ownership:
         if not self._tree or not all(self._tree.values()) or not grads.keys() >= set(self._tree.values()):
             return
         if not self._is_behind and not (in_place and self._tree.items() <= self._addresses.items()):
-            self._is_behind = True
-            self._announce()
-            self._writes = write_counts(list(self.parameters.values()))
+            self._leave_behind()
         if "frozen" in self.warnings:
             return
         frozen = {name: grads[address] for address, name in self._frozen.items()}
@@ -206,6 +217,29 @@ class Ownership:
                 "bring it up to date with `gs.assign_params`.",
                 subject="behind",
             )
+
+    def _leave_behind(self) -> None:
+        if not self._was_updated:
+            self._was_updated = True
+            self._norms = {n: _norm(self.parameters[n]) for n in self._tree if self._addresses.get(n)}
+            self._check_shared_memory()
+        self._is_behind = True
+        self._announce()
+        self._writes = write_counts(list(self.parameters.values()))
+
+    def _check_shared_memory(self) -> None:
+        """Warn of separate parameters in one place in memory, which only an update in place keeps equal."""
+        sharing = collections.defaultdict(list)
+        for name, address in self._addresses.items():
+            sharing[address].append(name)
+        for address, names in sharing.items():
+            if address and len(names) > 1 and not self._tree.keys().isdisjoint(names):
+                self.warnings.give(
+                    f"The module's {listing(names, 3)} are separate parameters that share memory, but "
+                    "gs.optimizer gives each its own, so they come untied. Tie them as one parameter "
+                    "(`b.weight = a.weight`), and transpose or reshape it in `forward`.",
+                    subject="untied",
+                )
 
     def _announce(self) -> None:
         if not self._was_left_behind:
@@ -252,6 +286,12 @@ def addresses(tensors: Collection[Any]) -> list[int]:
 def _has_values(leaf: Tensor, parameter: Tensor) -> bool:
     [leaf] = unwrapped([leaf])
     return leaf.shape == parameter.shape and torch.equal(leaf.detach().to(parameter), parameter.detach())
+
+
+def _norm(parameter: Tensor) -> Tensor:
+    [values] = unwrapped([parameter.detach()])
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return norm
 
 
 def _is_nonzero(grad: Tensor) -> bool:
