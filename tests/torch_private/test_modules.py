@@ -1,8 +1,18 @@
 """Each private torch name in `gradsync._torch.modules` still means what it meant."""
 
+import copy
+
+import torch
 from torch import nn
 
-from gradsync._torch.modules import BUFFERS, PARAMETERS, derived_attributes, only_records_statistics
+from gradsync._torch.modules import (
+    BUFFERS,
+    PARAMETERS,
+    derived_attributes,
+    is_compiled,
+    only_records_statistics,
+    posing_as_parameters,
+)
 
 
 def test_module_internals():
@@ -12,3 +22,20 @@ def test_module_internals():
     assert (only_records_statistics(norm), only_records_statistics(lstm)) == (True, False)
     assert set(derived_attributes(lstm)) < vars(lstm).keys()
     assert derived_attributes(nn.utils.spectral_norm(nn.Linear(2, 2))) == ["weight"]
+
+
+def test_a_tensor_poses_as_a_parameter_but_not_to_torch():
+    x, module = torch.ones(1), nn.Module()
+    with posing_as_parameters([x], lambda: None):
+        assert isinstance(x, nn.Parameter)
+        assert not isinstance(copy.deepcopy(x), nn.Parameter)
+        module.alias = x
+    assert not isinstance(x, nn.Parameter)
+    assert not list(module.parameters())
+
+
+def test_both_ways_to_compile_a_module_are_recognised():
+    layer = nn.Linear(2, 2)
+    assert (is_compiled(layer), is_compiled(torch.compile(layer, backend="eager"))) == (False, True)
+    layer.compile(backend="eager")
+    assert is_compiled(layer)

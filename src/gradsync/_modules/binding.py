@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from gradsync._errors import UsageError
 from gradsync._torch.func import without_dead_wrappers
-from gradsync._torch.modules import BUFFERS, PARAMETERS, SUBMODULES, derived_attributes, is_fully_sharded
+from gradsync._torch.modules import (
+    BUFFERS,
+    PARAMETERS,
+    SUBMODULES,
+    derived_attributes,
+    is_compiled,
+    is_fully_sharded,
+)
 
 Table: TypeAlias = dict[str, Any]
 
@@ -43,6 +50,7 @@ class Binding:
         self.parameters, self.buffers = _slots(module, PARAMETERS), _slots(module, BUFFERS)
         self.slots = {id(slot.own): slot for slot in self.parameters + self.buffers}
         self.recurrent = [slot for slot in self.parameters if isinstance(slot.module, nn.RNNBase)]
+        self.has_compiled_part = any(map(is_compiled, self._modules))
         self.own_parameters = read((slot, slot.own) for slot in self.parameters)
         self.buffer_names = dict.fromkeys(name for slot in self.buffers for name in slot.names.values())
         self.thread: int | None = None

@@ -69,7 +69,8 @@ class ModuleCall:
         """Have the module use this call's tables. With `is_whole` it is expected to use all of them."""
         binding, calls = self.binding, self._calls
         # Plain dicts are faster to read than a `Lookup`, and an enclosing call may have covered the lookups.
-        is_lazy = calls is not None and calls.is_idle and not is_whole
+        # Dynamo would guard on a lookup's state, and compile again on every step.
+        is_lazy = calls is not None and calls.is_idle and not is_whole and not binding.has_compiled_part
         slots = () if is_lazy else binding.slots.values()
         before, derived = [slot.attributes[slot.kind] for slot in slots], binding.derived()
         earlier_thread, thread = binding.thread, threading.get_ident()
@@ -88,6 +89,11 @@ class ModuleCall:
             binding.restore_derived(derived)
             surroundings.reset(token)
             binding.thread = earlier_thread
+
+    def unflagged_parameters(self) -> list[Any]:
+        """The stand-ins that must pose as parameters. A transform sees to all but the RNNs' clones."""
+        recurrent = values_of(self._parameters[slot] for slot in self.binding.recurrent)
+        return list(recurrent if self._calls else self._placed)
 
     def replaced_parameters(self) -> list[str]:
         """The parameters that `forward` assigned, which last only as long as this call."""

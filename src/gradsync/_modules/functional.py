@@ -18,6 +18,7 @@ from gradsync._modules.checks import check_leaves, check_names, with_hooks
 from gradsync._modules.recompute import copied, without_torch_checkpoints
 from gradsync._torch.autograd import bypassing_modes
 from gradsync._torch.clones import clone_each
+from gradsync._torch.modules import posing_as_parameters
 
 _T = TypeVar("_T")
 Tensors: TypeAlias = dict[str, Tensor]
@@ -118,6 +119,7 @@ class _Caller:
             with bypassing_modes():
                 self._checked(self._binding, params, scopes[0])
             calls.checked[key] = params, len(params)
+            scopes[0].exits.enter_context(posing_as_parameters(params.values(), self._note_type_test))
         return self._binding, params, calls
 
     def _current_binding(self) -> Binding:
@@ -142,7 +144,7 @@ class _Caller:
         return with_hooks(params, tracked, ownership, scope)
 
     def _run(self, call: ModuleCall, fn: Callable[[Any], _T], is_whole: bool) -> _T:
-        with call.running(is_whole):
+        with call.running(is_whole), posing_as_parameters(call.unflagged_parameters(), self._note_type_test):
             is_outside = torch.is_grad_enabled() and not is_nested()
             output = without_torch_checkpoints(lambda: fn(self._module)) if is_outside else fn(self._module)
         if names := call.replaced_parameters():
@@ -153,6 +155,14 @@ class _Caller:
                 subject="replaced",
             )
         return output
+
+    def _note_type_test(self) -> None:
+        if tracing.is_trial:
+            ownership_of(self._module).warnings.give(
+                "fn tests `isinstance(x, nn.Parameter)`, which under `compile=True` is false for a trainable "
+                "parameter, so it may take another branch. Test `x is not None`, or leave out `compile`.",
+                subject="type test",
+            )
 
     def _traced(self, fn: Callable[[Any], _T], params: Tensors, buffers: Tensors) -> tuple[_T, Tensors]:
         """`fn(module)` and its buffers, in steps that the compiler follows. An eager run did the checks."""
