@@ -2,6 +2,7 @@
 
 import copy
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -227,12 +228,46 @@ def test_a_copy_and_a_freed_model_are_each_ranks_own(accelerate_ranks):
         loss_of(twin, ROWS.chunk(2)[world.rank]).backward()
         make_optimizer(twin.parameters()).step()
         accelerator.free_memory()
-        accelerator.backward(loss_of(net, ROWS.chunk(2)[world.rank]))
+        loss_of(net, ROWS.chunk(2)[world.rank]).backward()
         make_optimizer(net.parameters()).step()
         return net.state_dict(), twin.state_dict()
 
     for result, rows in zip(accelerate_ranks(2, job), ROWS.chunk(2), strict=True):
         assert_exact(result, (one_process([rows], clip=torch.inf)[0],) * 2)
+
+
+@pytest.mark.parametrize("by_another_accelerator", [False, True])
+def test_training_goes_on_after_free_memory_as_under_ddp(accelerate_ranks, by_another_accelerator):
+    def job(world):
+        accelerator, net, optimizer, loader = set_up(make_net())
+        freed = (
+            Accelerator(cpu=True, gradient_accumulation_steps=2) if by_another_accelerator else accelerator
+        )
+        prepare(freed, net)
+        train(accelerator, net, optimizer, loader)
+        freed.free_memory()
+        with spying("sync_grads") as syncs:
+            weights, _ = train(accelerator, net, optimizer, loader)
+        assert syncs.call_count == 3
+        return weights
+
+    assert_trained_like(accelerate_ranks(2, job), one_process(ROWS.split(8) * 2)[0])
+
+
+def test_a_freed_model_that_only_one_rank_still_holds_is_not_synced(accelerate_ranks):
+    def job(world):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        old = prepare(accelerator, make_net(seed=5))
+        accelerator.backward(loss_of(old, ROWS))
+        accelerator.free_memory()
+        if world.is_main:
+            reference = weakref.ref(old)
+            del old
+            assert reference() is None
+        net = make_net()
+        return train(accelerator, *prepare(accelerator, net, make_optimizer(net.parameters()), make_loader()))
+
+    assert_trained_like(accelerate_ranks(2, job), one_process(ROWS.split(8)))
 
 
 @fresh_accelerate()

@@ -105,6 +105,24 @@ def test_another_subclass_that_evaluates_before_it_trains(accelerate_ranks, tmp_
     assert_trained_like(accelerate_ranks(2, job), expected[0], atol=ATOL)
 
 
+@pytest.mark.parametrize("first", ["train", "evaluate"])
+def test_a_model_that_an_earlier_call_compiled_is_synced(accelerate_ranks, tmp_path, expected, first):
+    def job(world):
+        trainer = make_trainer(make_model(), tmp_path, torch_compile_backend="eager")
+        trainer.eval_dataset = DATASET
+        with torch.compiler.set_stance("force_eager"):  # Only the wrapper matters here.
+            getattr(trainer, first)()
+            assert trainer.model_wrapped is not trainer.model
+            start = make_model(seed=world.rank if first == "evaluate" else 0)
+            trainer.model.load_state_dict(start.state_dict())
+            trainer.optimizer.state.clear()
+            with spying("sync_grads") as syncs:
+                trainer.train()
+        return trainer.model.state_dict(), syncs.call_count
+
+    assert_trained_like(accelerate_ranks(2, job), (expected[0], 3), atol=ATOL)
+
+
 def test_mixed_precision_applies(accelerate_ranks, tmp_path, expected):
     def job(world):
         model, dtypes = make_model().float(), set()

@@ -2,10 +2,15 @@
 
 Accelerate has no extension point for the sync, and both make the object themselves. So a few public methods
 are overridden on that one object. Its class is left alone.
+
+DDP's wrapper goes on syncing after `free_memory`, which loops call to empty the GPU's cache and `Trainer`
+calls at the start of `train`. So a *freed* model is remembered weakly, and is synced again from the first
+`backward` that reaches it. Being alive is not enough: each rank collects its garbage in its own time.
 """
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import nn
@@ -33,37 +38,72 @@ def replace_ddp(accelerator: "Accelerator") -> None:
             f"The job has {size} ranks, but Accelerate counts {accelerator.num_processes}, so it would not "
             "split the data. On CPUs, pass `Accelerator(cpu=True)` or `TrainingArguments(use_cpu=True)`."
         )
-    if size > 1 and not isinstance(getattr(accelerator.backward, "__self__", None), _Overrides):
+    if size > 1 and _overrides_of(accelerator) is None:
         overrides = _Overrides(accelerator)
         for name in ("prepare_model", "backward", "no_sync", "join_uneven_inputs", "free_memory"):
             setattr(accelerator, name, getattr(overrides, name))
 
 
+def sync_prepared_model(accelerator: "Accelerator", model: nn.Module) -> None:
+    """Make `accelerator` sync a model that it has prepared already, perhaps only for evaluation."""
+    if overrides := _overrides_of(accelerator):
+        overrides.register(model)
+
+
+def _overrides_of(accelerator: "Accelerator") -> "_Overrides | None":
+    owner = getattr(accelerator.backward, "__self__", None)
+    return owner if isinstance(owner, _Overrides) else None
+
+
+@contextlib.contextmanager
+def _noting_gradients(models: Iterable[nn.Module]) -> Iterator[set[nn.Module]]:
+    """Yield a set that collects those of `models` that get a gradient inside the block."""
+    reached: set[nn.Module] = set()
+    with contextlib.ExitStack() as hooks:
+        for model in models:
+            for x in filter(lambda x: x.requires_grad, model.parameters()):
+                hooks.enter_context(x.register_post_accumulate_grad_hook(lambda _, m=model: reached.add(m)))
+        yield reached
+
+
 class _Overrides:
-    """Each method stands in for the `Accelerator` method of its name."""
+    """Each public method but `register` stands in for the `Accelerator` method of its name."""
 
     def __init__(self, accelerator: "Accelerator") -> None:
+        self._accelerator = accelerator
         self._prepare_model = accelerator.prepare_model
         self._backward = accelerator.backward
         self._no_sync = accelerator.no_sync
         self._free_memory = accelerator.free_memory
-        self._broadcasts_buffers = getattr(accelerator.ddp_handler, "broadcast_buffers", True)
-        self._models: list[nn.Module] = []
+        self._models: dict[nn.Module, bool] = {}
+        """The models to sync, each with whether its buffers are broadcast."""
+        self._freed: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._accumulating: list[nn.Module] = []
+
+    def register(self, model: nn.Module) -> None:
+        if model not in self._models:
+            broadcasts_buffers = getattr(self._accelerator.ddp_handler, "broadcast_buffers", True)
+            _replicas.register(model, buffers_after_step=broadcasts_buffers)
+            self._models[model] = broadcasts_buffers
+            self._freed.pop(model, None)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         # Evaluation mode leaves out the wrapper, and keeps placement, autocast, compilation and saving.
         model = self._prepare_model(model, device_placement=device_placement, evaluation_mode=True)
-        if not evaluation_mode and model not in self._models:
-            _replicas.register(model, buffers_after_step=self._broadcasts_buffers)
-            self._models.append(model)
+        if not evaluation_mode:
+            self.register(model)
         return model
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        self._backward(loss, **kwargs)
-        for model in self._models:
+        with _noting_gradients(self._freed) as reached:
+            self._backward(loss, **kwargs)
+        self._models |= {model: self._freed.pop(model) for model in list(self._freed) if model in reached}
+        for model, broadcasts_buffers in self._models.items():
+            _replicas.watch(
+                model, buffers_after_step=broadcasts_buffers
+            )  # Any accelerator may have freed it.
             _replicas.after_backward(model, sync=model not in self._accumulating)
 
     @contextlib.contextmanager
@@ -83,6 +123,7 @@ class _Overrides:
         )
 
     def free_memory(self, *objects: Any) -> Any:
+        self._freed.update(self._models)
         while self._models:
-            _replicas.unregister(self._models.pop())
+            _replicas.unregister(self._models.popitem()[0])
         return self._free_memory(*objects)

@@ -48,6 +48,11 @@ def register(model: nn.Module, *, buffers_after_step: bool) -> None:
             "of them. Write the loop yourself, and give `gs.sync_grads` the shared parameters only."
         )
     gs.broadcast(model)
+    watch(model, buffers_after_step=buffers_after_step)
+
+
+def watch(model: nn.Module, *, buffers_after_step: bool) -> None:
+    """Treat `model` as a replica, with the values that it has now."""
     _replicas[model] = buffers_after_step
     _watch_optimizers()
 

@@ -1,7 +1,9 @@
 """gradsync in place of DDP in Hugging Face's `Trainer`."""
 
+from typing import Any
+
 import gradsync as gs
-from gradsync.integrations._accelerator import replace_ddp
+from gradsync.integrations._accelerator import replace_ddp, sync_prepared_model
 from gradsync.integrations._extras import needing_extra
 
 with needing_extra("transformers"):
@@ -27,3 +29,11 @@ class GradSyncTrainer(Trainer):
             )
         super().create_accelerator_and_postprocess()
         replace_ddp(self.accelerator)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Trainer.train`."""
+        # `Trainer` takes any wrapper for DDP's and does not prepare the model, but `torch_compile` leaves one
+        # after `evaluate` too.
+        if self.model_wrapped is not self.model:
+            sync_prepared_model(self.accelerator, self.model_wrapped)
+        return super().train(*args, **kwargs)
