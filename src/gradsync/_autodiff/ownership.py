@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from gradsync._errors import listing, warn
 from gradsync._torch.autograd import write_count, write_counts
 from gradsync._torch.func import unwrapped
-from gradsync._tree.distributed import is_distributed
+from gradsync._tree.distributed import is_distributed, local_of
 
 requires_grad = operator.attrgetter("requires_grad")
 CALL_AGAIN = "Call `gs.functional` again after changing the module, and use the new `params`."
@@ -89,6 +89,8 @@ class Ownership:
 
         A write through `.data` is not counted, so only the values show it.
         """
+        self._unshared: set[int] = set()
+        """The addresses that `gs.distribute` or `gs.replicate` gave the module, until a tree has one."""
         self.warnings = WarnOnce()
 
     def share(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
@@ -98,6 +100,17 @@ class Ownership:
         self._storages.update(parameters[name].untyped_storage() for name in self._tree)
         self._is_behind, self._frozen, self.always_frozen = False, {}, None
         self._norms = {}
+        self._unshared = set()
+
+    def note_replaced(self, replacements: Iterable[Tensor]) -> None:
+        """The module has these new parameters, whose memory no earlier tree shares."""
+        if self.handed_out and (shards := list(map(local_of, replacements))):
+            self._unshared = set(addresses(shards)) - {0}
+
+    def note_read(self, leaves: Collection[Tensor]) -> None:
+        """These plain tensors or shards are being differentiated or gathered."""
+        if self._unshared and not self._unshared.isdisjoint(addresses(leaves)):
+            self._unshared = set()
 
     def start_as_copy(self, parameters: Mapping[str, Tensor], edited: Iterable[str]) -> None:
         """The module is a copy, and shares memory with no tree. `edited` is the original's `edits`."""
@@ -141,6 +154,7 @@ class Ownership:
     def note_gradient(self, tracked: Mapping[str, Tensor]) -> None:
         """A gradient is being taken at the leaves `tracked`."""
         leaves, own = unwrapped(tracked.values()), self.parameters
+        self.note_read(leaves)
         self._tree = tree = dict(zip(tracked, addresses(leaves), strict=True))
         frozen = set()
         if not all(map(requires_grad, own.values())):
@@ -170,6 +184,12 @@ class Ownership:
             stood_still = earlier and earlier.storage() is storage and earlier.writes == copy.writes
             if storage in self._storages or (stood_still and writes != self._writes):
                 stale.append(copy.name)
+        if self._unshared:
+            self.warnings.give(
+                "gs.distribute or gs.replicate gave the module new parameters after gs.functional, so "
+                f"`params` will not follow the optimizer and the loss will not move. {CALL_AGAIN}",
+                subject="apart",
+            )
         if stale:
             self.warnings.give(
                 f"These gradients were taken at a {stale[0]!r} that does not share memory with the module's, "
@@ -267,6 +287,19 @@ def note_update(params: Sequence[Tensor], grads: Sequence[Tensor | None], in_pla
     by_address = dict(zip(addresses(params), grads, strict=True))
     for ownership in list(owners.values()):
         ownership.note_update(by_address, in_place)
+
+
+def note_replaced(replacements: Iterable[Tensor]) -> None:
+    """Tell the modules that hold some of these new parameters."""
+    new = set(map(id, replacements))
+    for module, ownership in list(owners.items()):
+        ownership.note_replaced(x for x in module.parameters() if id(x) in new)
+
+
+def note_gathered(shards: Collection[Tensor]) -> None:
+    """Tell the modules which shards are being gathered, since `apply` sees only the whole copies."""
+    for ownership in list(owners.values()):
+        ownership.note_read(shards)
 
 
 def check_direct_use(used: Mapping[int, bool]) -> None:

@@ -1,15 +1,19 @@
 """Gathering sharded leaves, and summing values that were computed from shards."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import optree
 import torch.distributed as dist
 from torch import Tensor
 
+from gradsync._autodiff.ownership import note_gathered
 from gradsync._errors import UsageError, name_ranks
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group, default_group
 from gradsync._tree.distributed import Placement, is_distributed, local_of
-from gradsync._tree.leaves import Spec
+from gradsync._tree.leaves import Spec, name_leaf
 from gradsync._tree.signature import Signature
 from gradsync._tree.structure import NAMESPACE, Tree, flatten
 from gradsync._wire.gather_shards import gather_shards
@@ -46,9 +50,13 @@ def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
     """
     leaves, structure = flatten(tree)
     sharded: dict[Placement, dict[int, Spec]] = {}
-    for index in [index for index, leaf in enumerate(leaves) if is_distributed(leaf)]:
-        spec = Spec.of(leaves[index])
-        leaves[index] = local_of(leaves[index])
+    distributed = {index: leaf for index, leaf in enumerate(leaves) if is_distributed(leaf)}
+    local = {index: local_of(leaf) for index, leaf in distributed.items()}
+    _check_own_shards({structure.paths[index]: leaf for index, leaf in distributed.items()}, call)
+    note_gathered(local.values())
+    for index, leaf in distributed.items():
+        spec = Spec.of(leaf)
+        leaves[index] = local[index]
         if spec.placement is not None and spec.placement.shards > 1:
             sharded.setdefault(spec.placement, {})[index] = spec
         elif copy:
@@ -61,6 +69,19 @@ def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
         for index, leaf in zip(specs, whole, strict=True):
             leaves[index] = leaf
     return structure.unflatten(leaves)
+
+
+def _check_own_shards(leaves: Mapping[str, Any], call: str) -> None:
+    """Raise for a leaf that another rank has pickled. Its mesh still has that rank's coordinate."""
+    sharded = ((path, x.device_mesh) for path, x in leaves.items() if x.placements[-1].is_shard())
+    for path, mesh in {id(mesh): (path, mesh) for path, mesh in sharded}.values():
+        coordinate = mesh.get_coordinate()
+        if coordinate and coordinate[-1] != (own := mesh.get_local_rank(mesh.ndim - 1)):
+            raise UsageError(
+                f"{call} got shard {coordinate[-1]} of {name_leaf(path, 'a DTensor')} on the rank that holds "
+                f"shard {own}. `torch.save` keeps only its caller's rows. Save `gs.replicate(tree)`, or use "
+                "`torch.distributed.checkpoint`."
+            )
 
 
 def check_shards_within(params: Signature, group: Group, call: str) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
+from gradsync._autodiff.ownership import note_replaced
 from gradsync._collectives.distribute import distribute_tree
 from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
@@ -95,6 +96,7 @@ def _replace(
         for name, old in list(sub.named_parameters(recurse=False, remove_duplicate=False)):
             if id(old) in replacements:
                 setattr(sub, name, replacements[id(old)])
+    note_replaced(replacements.values())
     for old in chosen.values():
         old.__class__ = _retired(type(old), call)
 
