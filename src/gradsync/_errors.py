@@ -10,7 +10,7 @@ _LIBRARIES = ("gradsync", "torch", "contextlib")
 
 
 class GradSyncError(RuntimeError):
-    """Base of every error that gradsync raises. The message names the thing at fault and the fix."""
+    """Base of gradsync's own errors. The message names the thing at fault and the fix."""
 
 
 class UsageError(GradSyncError):
