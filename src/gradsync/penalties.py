@@ -103,7 +103,7 @@ def wgan_gp(
 
 
 def r1(critic: Callable[[Tensor], Any], real: Tensor, *, has_aux: bool = False) -> Any:
-    """The zero-centred penalty on real data, without its coefficient.
+    """The zero-centred penalty on real data. It includes the factor of one half; give gamma in `weights`.
 
         mean over rows of |grad critic(real)|^2 / 2
 

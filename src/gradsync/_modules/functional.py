@@ -33,7 +33,8 @@ def functional(module: nn.Module) -> tuple[Tensors, "Apply"]:
 
     Returns:
         `(params, apply)`. `params` is a flat dict with the names and order of `named_parameters()`, and
-        shares memory with the module. `apply(params, *args, **kwargs)` calls the module, and
+        shares memory with the module until the module's tensors are replaced, as by a cast or by
+        `load_state_dict(assign=True)`. `apply(params, *args, **kwargs)` calls the module, and
         `apply.call(params, lambda m: m.encode(x))` any part of it.
 
     Example:
