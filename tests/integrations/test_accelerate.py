@@ -1,6 +1,7 @@
 """`prepare` on two ranks, against plain autograd in one process."""
 
 import copy
+import pickle
 import types
 import weakref
 from unittest import mock
@@ -126,6 +127,41 @@ def test_buffers_are_rank_zeros_as_under_ddp(accelerate_ranks):
     first, second = accelerate_ranks(2, job)
     assert_trained_like([first["ours"], second["ours"]], first["ddp"])
     assert not torch.equal(first["local"]["1.running_mean"], second["local"]["1.running_mean"])
+
+
+def test_a_buffer_that_was_made_in_inference_mode_is_broadcast(accelerate_ranks):
+    def job(world):
+        net = make_net()
+        with torch.inference_mode():
+            net.register_buffer("cache", torch.full((2,), world.rank))
+        prepared = set_up(net)
+        at_start = net.cache.tolist()
+        with torch.inference_mode():
+            net.cache = torch.full((3,), world.rank + 5)
+        train(*prepared)
+        return at_start, net.cache.tolist()
+
+    assert accelerate_ranks(2, job) == [([0, 0], [5, 5, 5])] * 2
+
+
+def test_buffers_of_different_shapes_are_an_error_that_names_the_option(accelerate_ranks):
+    def job(world):
+        net = make_net()
+        prepared = set_up(net)
+        net.register_buffer("cache", torch.zeros(2 + world.rank))
+        with pytest.raises(gs.MismatchError, match=r"cache.*broadcast_buffers=False"):
+            train(*prepared)
+
+    accelerate_ranks(2, job)
+
+
+def test_the_accelerator_can_be_pickled_for_a_loaders_workers(accelerate_ranks):
+    def job(world):
+        accelerator = Accelerator(cpu=True)
+        prepare(accelerator, make_net())
+        return pickle.loads(pickle.dumps(accelerator)).process_index
+
+    assert accelerate_ranks(2, job) == [0, 1]
 
 
 def test_two_models_and_a_frozen_one_with_a_graph_that_outlives_a_step(accelerate_ranks):

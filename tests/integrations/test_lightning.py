@@ -273,6 +273,25 @@ def test_one_rank_may_train_the_model_alone_afterwards(ranks):
     assert ranks(2, job) == [2, 2]
 
 
+def test_another_trainer_may_validate_the_model_in_the_middle_of_a_fit(ranks):
+    class Validated(Regression):
+        def validation_step(self, rows):
+            loss_of(self.net, rows)
+
+        def on_train_epoch_end(self):
+            fitting = self.trainer
+            other = L.Trainer(accelerator="cpu", devices=2, strategy=GradSyncStrategy(), barebones=True)
+            other.validate(self, make_loader(), verbose=False)
+            self.trainer = fitting
+
+    def job(world):
+        module = Validated(make_net())
+        fit(module, max_epochs=2, gradient_clip_val=CLIP, limit_val_batches=0)
+        return module.net.state_dict()
+
+    assert_trained_like(ranks(2, job), one_process(ROWS.split(4) * 2)[0])
+
+
 def test_a_world_of_one(ranks):
     def job(world):
         module = Regression(make_net())

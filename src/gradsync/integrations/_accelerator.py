@@ -21,6 +21,9 @@ from gradsync.integrations import _replicas
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
+_freed: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+"""The freed models of all accelerators, each with whether its buffers are broadcast."""
+
 
 def replace_ddp(accelerator: "Accelerator") -> None:
     """Make `accelerator` sync with gradsync the models that it prepares from now on."""
@@ -77,7 +80,6 @@ class _Overrides:
         self._free_memory = accelerator.free_memory
         self._models: dict[nn.Module, bool] = {}
         """The models to sync, each with whether its buffers are broadcast."""
-        self._freed: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._accumulating: list[nn.Module] = []
 
     def register(self, model: nn.Module) -> None:
@@ -85,7 +87,7 @@ class _Overrides:
             broadcasts_buffers = getattr(self._accelerator.ddp_handler, "broadcast_buffers", True)
             _replicas.register(model, buffers_after_step=broadcasts_buffers)
             self._models[model] = broadcasts_buffers
-            self._freed.pop(model, None)
+            _freed.pop(model, None)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -97,14 +99,12 @@ class _Overrides:
         return model
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
-        with _noting_gradients(self._freed) as reached:
+        with _noting_gradients(_freed) as reached:
             self._backward(loss, **kwargs)
-        self._models |= {model: self._freed.pop(model) for model in list(self._freed) if model in reached}
+        self._models |= {model: _freed.pop(model) for model in list(_freed) if model in reached}
         for model, broadcasts_buffers in self._models.items():
-            _replicas.watch(
-                model, buffers_after_step=broadcasts_buffers
-            )  # Any accelerator may have freed it.
-            _replicas.after_backward(model, sync=model not in self._accumulating)
+            sync = model not in self._accumulating
+            _replicas.after_backward(model, sync=sync, buffers_after_step=broadcasts_buffers)
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -123,7 +123,7 @@ class _Overrides:
         )
 
     def free_memory(self, *objects: Any) -> Any:
-        self._freed.update(self._models)
+        _freed.update(self._models)
         while self._models:
             _replicas.unregister(self._models.popitem()[0])
         return self._free_memory(*objects)

@@ -47,12 +47,7 @@ def register(model: nn.Module, *, buffers_after_step: bool) -> None:
             "The model has parameters or buffers that DDP is told to ignore, but this integration syncs all "
             "of them. Write the loop yourself, and give `gs.sync_grads` the shared parameters only."
         )
-    gs.broadcast(model)
-    watch(model, buffers_after_step=buffers_after_step)
-
-
-def watch(model: nn.Module, *, buffers_after_step: bool) -> None:
-    """Treat `model` as a replica, with the values that it has now."""
+    _broadcast(model)
     _replicas[model] = buffers_after_step
     _watch_optimizers()
 
@@ -62,10 +57,11 @@ def unregister(model: nn.Module) -> None:
     _replicas.pop(model, None)
 
 
-def after_backward(model: nn.Module, *, sync: bool) -> None:
+def after_backward(model: nn.Module, *, sync: bool, buffers_after_step: bool) -> None:
     """Average a replica's gradients over the ranks or, while they accumulate, note that they are local."""
+    _replicas[model] = buffers_after_step  # Another trainer that used the model may have unregistered it.
     trainable = {name: x for name, x in model.named_parameters() if x.requires_grad}
-    if model not in _replicas or not trainable:
+    if not trainable:
         return
     if sync:
         gs.sync_grads(trainable)
@@ -81,8 +77,20 @@ def broadcast_buffers(model: nn.Module) -> None:
     holder = nn.Module()  # gs.broadcast writes in place only when it is given a module.
     for name, buffer in model.named_buffers():
         holder.register_buffer(f"/{name.replace('.', '/')}", buffer)
-    if list(holder.buffers()):
-        gs.broadcast(holder)
+    if not list(holder.buffers()):
+        return
+    try:
+        _broadcast(holder)
+    except gs.MismatchError as error:
+        raise gs.MismatchError(
+            f"{error} This call copies rank 0's buffers after a step. If they are meant to differ, pass "
+            "`broadcast_buffers=False` as you would for DDP."
+        ) from None
+
+
+def _broadcast(model: nn.Module) -> None:
+    with torch.inference_mode():  # A buffer that was cached during validation can be written only here.
+        gs.broadcast(model)
 
 
 @functools.cache

@@ -50,12 +50,17 @@ class GradSyncStrategy(DDPStrategy):
         super().__init__(**options)
         self._broadcasts_buffers = broadcast_buffers
         self._is_accumulating = False
+        self._has_replica = False
 
     def configure_ddp(self) -> None:
         """Start from rank 0's model, and leave it unwrapped."""
         if gs.init(device=self.root_device).size > 1:
-            after_step = self._broadcasts_buffers and self.lightning_module.automatic_optimization
-            _replicas.register(self.model, buffers_after_step=after_step)
+            _replicas.register(self.model, buffers_after_step=self._buffers_follow_optimizer)
+            self._has_replica = True
+
+    @property
+    def _buffers_follow_optimizer(self) -> bool:
+        return bool(self._broadcasts_buffers and self.lightning_module.automatic_optimization)
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -73,7 +78,10 @@ class GradSyncStrategy(DDPStrategy):
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
         precision.backward(closure_loss, module, optimizer, *args, **kwargs)
-        _replicas.after_backward(self.model, sync=not self._is_accumulating)
+        if self._has_replica:
+            _replicas.after_backward(
+                self.model, sync=not self._is_accumulating, buffers_after_step=self._buffers_follow_optimizer
+            )
         closure_loss = precision.post_backward(closure_loss, module)
         self.post_backward(closure_loss)
         return closure_loss
@@ -86,6 +94,7 @@ class GradSyncStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """Hand the model back as an ordinary one."""
-        if self.model is not None:
+        if self._has_replica:
             _replicas.unregister(self.model)
+            self._has_replica = False
         super().teardown()
