@@ -298,3 +298,28 @@ def test_parameters_side_by_side_in_one_block_are_not_tied():
     gs.assign_params(model, params)
     model(X).square().mean().backward()
     assert_exact(gradient(apply)(params), module_grads(model))
+
+
+@pytest.mark.parametrize("is_synced", [False, True])
+def test_statistics_that_are_loaded_after_the_state_has_moved_on_are_told(engine, is_synced):
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double()
+    params, state, apply = gs.functional_with_state(gs.sync_batchnorm(model) if is_synced else model)
+    saved = copy.deepcopy(model.state_dict())
+
+    def loss(params, state):
+        y, state = apply(params, state, X)
+        return y.sin().sum(), state
+
+    step = gs.grad(loss, has_state=True, engine=engine)
+    model.load_state_dict(halved(model))  # The first state still shares the module's memory.
+    for _ in range(2):
+        grads, state = step(params, state)
+        gs.assign_grads(model, grads, state)
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        step(params, state)
+        model(X + 1)  # Sampling in train mode is no edit.
+    step(params, state)
+    if not is_synced:
+        model.load_state_dict(saved)
+        with pytest.warns(gs.GradSyncWarning, match="'1.running_mean' changed .* new `state`"):
+            step(params, state)

@@ -143,7 +143,7 @@ class Ownership:
             return
         self._see(parameters)
         names = [name for name in params if name in edited and name in known and self._addresses[name]]
-        if lost := [name for name in names if not _has_values(params[name], parameters[name])]:
+        if lost := [name for name in names if not has_values(params[name], parameters[name])]:
             self.warnings.give(
                 f"The module's {listing(lost, 3)} changed after gs.functional, but `params` still has other "
                 f"values, so the change has no effect. {CALL_AGAIN} To put values into the module for "
@@ -316,7 +316,8 @@ def addresses(tensors: Collection[Any]) -> list[int]:
         return [0] if len(tensors) == 1 else [address for x in tensors for address in addresses([x])]
 
 
-def _has_values(leaf: Tensor, parameter: Tensor) -> bool:
+def has_values(leaf: Tensor, parameter: Tensor) -> bool:
+    """Whether `leaf`, cast to match, equals the module's tensor. This reads the host."""
     [leaf] = unwrapped([leaf])
     return leaf.shape == parameter.shape and torch.equal(leaf.detach().to(parameter), parameter.detach())
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsync._errors import UsageError
+from gradsync._torch.autograd import write_counts
 from gradsync._torch.func import without_dead_wrappers
 from gradsync._torch.modules import (
     BUFFERS,
@@ -53,6 +54,12 @@ class Binding:
         self.has_compiled_part = any(map(is_compiled, self._modules))
         self.own_parameters = read((slot, slot.own) for slot in self.parameters)
         self.buffer_names = dict.fromkeys(name for slot in self.buffers for name in slot.names.values())
+        self.running_means: dict[str, Tensor] = {
+            slot.names["running_mean"]: slot.own["running_mean"]
+            for slot in self.buffers
+            if is_plain_norm(slot.module) and slot.own.get("running_mean") is not None
+        }
+        self.running_mean_writes = write_counts(list(self.running_means.values()))
         self.thread: int | None = None
         """The thread that is calling the module through this binding."""
         self._derived = [(sub, name) for sub in self._modules for name in derived_attributes(sub)]
@@ -104,6 +111,11 @@ def values_of(tables: Iterable[Table]) -> Iterable[Any]:
 def is_same(first: list[Any], second: list[Any]) -> bool:
     """Whether two lists hold the very same objects."""
     return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def is_plain_norm(module: nn.Module) -> bool:
+    """Whether `module` is a BatchNorm that runs torch's own `forward`."""
+    return getattr(module.forward, "__func__", None) is nn.BatchNorm1d.forward
 
 
 def _own(module: nn.Module, kind: str) -> Table:

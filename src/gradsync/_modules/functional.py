@@ -15,6 +15,7 @@ from gradsync._errors import UsageError, listing
 from gradsync._modules.binding import Binding, check_kinds, read
 from gradsync._modules.call import ModuleCall, ScopeCalls, StatefulCall, StatelessCall
 from gradsync._modules.checks import check_leaves, check_names, with_hooks
+from gradsync._modules.loaded_statistics import check_loaded_statistics
 from gradsync._modules.recompute import copied, without_torch_checkpoints
 from gradsync._torch.autograd import bypassing_modes
 from gradsync._torch.clones import clone_each
@@ -226,6 +227,7 @@ class ApplyWithState(_Caller):
         check_names(state, self._state_names, binding.buffer_names, "state")
         if len(state) < len(binding.buffer_names):  # A buffer that was added since joins the state.
             state = binding.own_buffers() | dict(state)
+        check_loaded_statistics(binding, state)
         tensors = {name: x for name, x in state.items() if isinstance(x, Tensor)}
         working = dict(state) | dict(zip(tensors, clone_each(list(tensors.values())), strict=True))
         call = StatefulCall(binding, leaves, calls, state, working)
