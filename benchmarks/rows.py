@@ -30,6 +30,9 @@ ROWS = {
     "transformer": Row("Transformer", "DDP", contests.transformer),
     "adamw": Row("The same with AdamW, `donate=True`", "DDP with AdamW", contests.transformer_training),
     "deep": Row("24 layers of width 64", "DDP", deep),
+    "deep-bare": Row(
+        "The same with a bare `torch.func.vjp` in place of gradsync", "DDP", partial(contests.bare, size=DEEP)
+    ),
     "deep-autograd": Row('The same, `engine="autograd"`', "DDP", partial(deep, engine="autograd")),
     "deep-compiled": Row(
         "The same, compiled", "DDP under `torch.compile`", partial(deep, wrap=torch.compile, compile=True)

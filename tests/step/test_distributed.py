@@ -201,6 +201,8 @@ def test_bad_input(ranks):
             gs.grad(lambda p: p["w"].sum())({"w": distribute_tensor(w, mesh, [Shard(1)])})
         with pytest.raises(gs.ReplicaError, match="'w'"):
             gs.distribute({"w": w * world.rank})
+        with refused("masks['loss']", "gs.replicate"):
+            gs.grad(torch.sum, masks={"loss": gs.distribute(w)})(w)
         with refused("both `group` and `mesh`"):
             gs.distribute(w, group=dist.group.WORLD, mesh=mesh)
         with refused("DeviceMesh"):

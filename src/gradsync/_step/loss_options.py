@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from gradsync._collectives.shards import holds_distributed
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._step.losses import ALL_ABSENT, LONE, UNKNOWN, Kinds
 from gradsync._tree.masks import MaskLeaf, spread
@@ -98,6 +99,8 @@ class BoundOptions:
         self._masks: dict[str, Mask] = {}
         numbers: dict[int, int] = {}
         for name, tree in sorted(options.masks.items()):
+            if holds_distributed(tree):  # Gradients are masked while they are still whole.
+                raise UsageError(f"masks[{name!r}] holds a DTensor. Pass the mask through `gs.replicate`.")
             every = spread(tree, params.paths, params.grad_specs, f"masks[{name!r}]")
             leaves = [every[index] for index in params.inexact]
             key: list[Hashable] = list(leaves)
