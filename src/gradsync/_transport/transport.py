@@ -5,6 +5,7 @@ on, and waiting for one only makes the current stream wait.
 """
 
 import ctypes
+import functools
 import sys
 import time
 import weakref
@@ -114,9 +115,8 @@ class Transport:
         if self._uses_gloo(flat):  # Its own reduce-scatter takes more than twice as long.
             parts = allocate(flat.numel(), flat.dtype, flat.device)
             work = dist.all_to_all_single(parts, flat, group=self.group(), async_op=True)
-            return Transfer(
-                [work], lambda: parts.view(self.size, -1).sum(0, dtype=parts.dtype), self.is_queued(flat)
-            )
+            rows = parts.view(self.size, -1).unbind()
+            return Transfer([work], lambda: functools.reduce(Tensor.add_, rows), self.is_queued(flat))
         shard = flat.new_empty(flat.numel() // self.size)
         work = _reduce_scatter(shard, flat, group=self.group(), async_op=True)
         return Transfer([work], lambda: shard, self.is_queued(flat))
