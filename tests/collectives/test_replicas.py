@@ -250,3 +250,15 @@ def test_an_ordinary_training_loop_with_sync_grads_equals_one_process(ranks):
     results = ranks(2, lambda world: train(model, gs.shard, gs.sync_grads))
     assert_same_bits(results)
     assert_exact(results[0], train(copy.deepcopy(model), lambda batch: batch, lambda model: None))
+
+
+def test_a_buffer_from_inference_mode_is_filled_and_a_lazy_module_refused(ranks):
+    def work(world):
+        with pytest.raises(gs.UsageError, match="'bias', which is lazy"):
+            gs.broadcast(torch.nn.LazyLinear(2))
+        module = torch.nn.Module()
+        with torch.inference_mode():
+            module.register_buffer("cache", torch.full((1,), 5 + world.rank))
+        return gs.broadcast(module).cache.tolist()
+
+    assert ranks(2, work) == [[5], [5]]

@@ -13,7 +13,7 @@ import gradsync as gs
 from gradsync._guard import prediction
 from gradsync._guard.handshake import Handshake
 from gradsync._guard.manifest import Manifest
-from gradsync._guard.prediction import History
+from gradsync._guard.prediction import ExchangeHistory
 from tests.guard.common import loss, make_batch, make_params, two_losses
 
 
@@ -49,7 +49,7 @@ CYCLES = {
 
 @pytest.mark.parametrize("name", CYCLES)
 def test_a_cycle_is_predicted_after_two_rounds(name):
-    history, cycle = History(), list(CYCLES[name])
+    history, cycle = ExchangeHistory(), list(CYCLES[name])
     misses(history, ["broadcast", *cycle, *cycle, cycle[0]])
     assert misses(history, cycle[1:] + cycle * 7) == 0
 
@@ -58,7 +58,7 @@ def test_every_short_cycle_is_predicted_after_three_rounds_whatever_came_before(
     before = random.Random(0)
     for length in range(1, 10):
         for cycle in itertools.product("ab", repeat=length):
-            history = History()
+            history = ExchangeHistory()
             misses(history, before.choices("abc", k=4))
             misses(history, cycle * (3 + 4 // length))  # It must also outlast the four before it.
             assert misses(history, cycle * 4) == 0, cycle
@@ -66,11 +66,11 @@ def test_every_short_cycle_is_predicted_after_three_rounds_whatever_came_before(
 
 def test_the_steps_between_rare_events_are_predicted_from_the_start():
     lengths = [100, 300, 50, 1000, 7]
-    assert misses(History(), "".join("lcg" * length + "e" for length in lengths)) <= 4 * len(lengths)
+    assert misses(ExchangeHistory(), "".join("lcg" * length + "e" for length in lengths)) <= 4 * len(lengths)
 
 
 def test_a_predicted_call_searches_nothing_and_the_history_stays_bounded():
-    history = History()
+    history = ExchangeHistory()
     misses(history, "abc" * 3)
     tracemalloc.start()
     try:

@@ -14,7 +14,7 @@ import pytest
 from gradsync._guard import rendezvous
 from gradsync._guard.disagreement import compare_reports
 from gradsync._guard.handshake import Handshake
-from gradsync._guard.lost_ranks import find_lost_ranks, roll_call_has_begun
+from gradsync._guard.lost_ranks import find_lost_ranks, lost_rank_search_has_begun
 from gradsync._guard.rank_store import RankStore
 from gradsync._transport.store import tcp_store
 from gradsync._transport.timed_store import TimedStore
@@ -96,7 +96,7 @@ def test_256_ranks_meet_shake_hands_disagree_and_find_a_lost_one(connections):
             return store.leave()
         handshakes[rank].announce(3)
         if rank != 99:
-            assert any(roll_call_has_begun(store) for _ in store.polling(60))
+            assert any(lost_rank_search_has_begun(store) for _ in store.polling(60))
         return str(find_lost_ranks(store, 3, 0))[:15]
 
     assert set(on_all_ranks(agree)) == {(True, False)}

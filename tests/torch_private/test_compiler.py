@@ -8,7 +8,12 @@ import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import nn
 
-from gradsync._torch.compiler import calls_function, calls_transform, compiler_settings, is_flat_slope
+from gradsync._torch.compiler import (
+    calls_function,
+    calls_transform,
+    compiler_settings,
+    has_zero_second_derivative,
+)
 
 
 def test_compiler_settings_and_what_dynamo_puts_in_a_graph():
@@ -44,10 +49,10 @@ def test_compiler_settings_and_what_dynamo_puts_in_a_graph():
     ],
     ids=str,
 )
-def test_flat_slopes(layer, is_flat):
+def test_zero_second_derivatives(layer, is_flat):
     x = torch.randn(1, 1, 4, 4, requires_grad=True)
     y = layer(x)
     [slope] = torch.autograd.grad(y, x, torch.ones_like(y, requires_grad=True), create_graph=True)
     through_seed, through_input = slope.grad_fn(torch.ones_like(slope))
     assert through_seed.any()
-    assert is_flat_slope(slope.grad_fn) == (not through_input.any()) == is_flat
+    assert has_zero_second_derivative(slope.grad_fn) == (not through_input.any()) == is_flat

@@ -27,7 +27,7 @@ from torch import Tensor
 from gradsync._autodiff.capture import Capture
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.collective_log import CollectiveLog
-from gradsync._autodiff.cuts import pull_through_gates
+from gradsync._autodiff.cuts import grad_through_gates
 from gradsync._autodiff.engines import Grads, record
 from gradsync._autodiff.replay import Replay
 from gradsync._autodiff.scope import active_scopes, within
@@ -206,7 +206,7 @@ class _Recompute(torch.autograd.Function):
             seeds = [*grads[:count], *map(torch.ones_like, outputs[count:])]
             pairs = [(y, g) for y, g in zip(outputs, seeds, strict=True) if g is not None and y.requires_grad]
             with within(again.snapshot.scopes):
-                found = pull_through_gates(
+                found = grad_through_gates(
                     [y for y, _ in pairs], [g for _, g in pairs], inputs, retain=False, create_graph=keep
                 )
         return *[None] * (1 + again.outputs), *found

@@ -1,4 +1,4 @@
-"""Keeping a backward pass out of the parts of a graph that lie behind shut gates, or get only zeros.
+"""Keeping a backward pass out of the parts of a graph that lie behind closed gates, or get only zeros.
 
 A gate that returns `None` cuts its path for torch's own operators. But autograd still visits what lies behind
 it, and hands zeros to an `autograd.Function` there, and `None` to a hook.
@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsync._autodiff.engines import Grads, pull
+from gradsync._autodiff.engines import Grads, grad_of
 from gradsync._autodiff.graph import leaves_among, reachable
 from gradsync._autodiff.scope import active_scopes
-from gradsync._autodiff.tags import Tags, is_shut
+from gradsync._autodiff.tags import Tags, passes_no_gradient
 from gradsync._errors import UsageError
 from gradsync._torch.autograd import silenced
-from gradsync._torch.compiler import is_flat_slope
+from gradsync._torch.compiler import has_zero_second_derivative
 
 
-def pull_through_gates(
+def grad_through_gates(
     roots: Sequence[Tensor],
     seeds: Sequence[Tensor],
     targets: Sequence[Any],
@@ -26,18 +26,18 @@ def pull_through_gates(
     retain: bool,
     create_graph: bool,
 ) -> Grads:
-    """`pull`, which does not walk what can be reached only through a shut gate."""
+    """`grad_of`, which does not walk what can be reached only through a closed gate."""
     states = [scope.state(Tags) for scope in active_scopes()]
     if not any(tags.closed or any(x is None for x in tags.substitutes.values()) for tags in states):
-        return pull(roots, seeds, targets, retain=retain, create_graph=create_graph)
+        return grad_of(roots, seeds, targets, retain=retain, create_graph=create_graph)
     starts = [root.grad_fn for root in roots]
     everything = reachable(starts)
-    behind = everything - reachable(starts, set(filter(is_shut, everything)))
+    behind = everything - reachable(starts, set(filter(passes_no_gradient, everything)))
     cut = set(map(id, leaves_among(behind))) - set(map(id, roots))
     wanted = {index: x for index, x in enumerate(targets) if id(x) not in cut}
     try:
         with silenced(list(behind)):
-            grads = pull(roots, seeds, list(wanted.values()), retain=retain, create_graph=create_graph)
+            grads = grad_of(roots, seeds, list(wanted.values()), retain=retain, create_graph=create_graph)
     except (TypeError, AttributeError) as error:
         if behind and "NoneType" in str(error):
             raise UsageError(
@@ -48,10 +48,11 @@ def pull_through_gates(
     return list(map(dict(zip(wanted, grads, strict=True)).get, range(len(targets))))
 
 
-def cut_flat_slopes(roots: Sequence[Tensor]) -> None:
-    """In a graph that is being traced, drop the zeros that a penalty sends back through its forward pass.
+def drop_zero_second_derivatives(roots: Sequence[Tensor]) -> None:
+    """In a graph that is being traced, cut the edges along which a gradient penalty sends only zeros.
 
-    A compiler would multiply them by every layer. A leaf that only they reach then counts as unused.
+    The second derivative of a piecewise linear function such as ReLU is 0. Autograd makes those zeros, and a
+    compiler would multiply them by every earlier layer. A leaf that only they reach then counts as unused.
     """
-    for node in filter(is_flat_slope, reachable(root.grad_fn for root in roots)):
+    for node in filter(has_zero_second_derivative, reachable(root.grad_fn for root in roots)):
         node.register_hook(lambda grads, _: (grads[0], None))

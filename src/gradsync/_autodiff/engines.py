@@ -33,14 +33,14 @@ def record(body: Callable[[list[Tensor]], _T], inputs: Sequence[Tensor], engine:
         return primals[0] if primals else torch.empty(())
 
     guard_data_assignment()
-    # vjp's own pullback is `torch.autograd.grad` over all inputs, with zeros for the unused. `pull` is the
+    # vjp's own pullback is `torch.autograd.grad` over all inputs, with zeros for the unused. `grad_of` is the
     # same call, but can choose its inputs and can tell unused from zero.
     with contextlib.nullcontext() if keep else torch.enable_grad():
         torch.func.vjp(run, *inputs)
     return results.pop()
 
 
-def pull(
+def grad_of(
     roots: Sequence[Tensor],
     seeds: Sequence[Tensor],
     targets: Sequence[Tensor] | Sequence[GradientEdge],

@@ -1,4 +1,11 @@
-"""One run of a loss function under one engine, with the checks of what it recorded."""
+"""One run of a loss function under one engine, with the checks of what it recorded.
+
+[Note: checks]
+The checks differ in what they cost. Cheap comparisons, such as that of the parameters' write counts, run on
+every call. An *audit* (`audit.py`) walks the finished graph, and a *new* graph also has its backward passes
+checked (`reentry.py`, `injection.py`). A *watched* run (`watch.py`) follows every operator, so only a few
+are watched. `findings.py` turns what a watched run saw into warnings.
+"""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -87,7 +94,7 @@ class ForwardRun:
             self.scope.exits.callback(torch.clear_autocast_cache)
         writes, inputs = write_counts(task.inputs), [*task.inputs, torch.zeros((), device=device)]
         with contextlib.ExitStack() as around:
-            # A derivative that fn takes must stay on this thread, as those of `pull` do.
+            # A derivative that fn takes must stay on this thread, as those of `grad_of` do.
             around.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._may_refuse or self._watch is not None:
                 around.enter_context(self._log.running())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsync._autodiff.engines import pull, record
+from gradsync._autodiff.engines import grad_of, record
 from gradsync._autodiff.refusals import advising
 from gradsync._autodiff.tracing import tracing
 from gradsync._torch.func import without_dead_wrappers
@@ -29,5 +29,5 @@ def inner_grad(fn: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[T
         # A clone, since a critic may start by changing its input in place.
         inputs, (value, aux) = record(lambda xs: (xs, fn(xs[0].clone())), [x], "autograd", keep)
         roots = [value] if value.requires_grad else []
-        [grad] = pull(roots, [torch.ones_like(value)], inputs, create_graph=keep)
+        [grad] = grad_of(roots, [torch.ones_like(value)], inputs, create_graph=keep)
     return torch.zeros_like(x) if grad is None else grad, map_tensors(without_dead_wrappers, aux)

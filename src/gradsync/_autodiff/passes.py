@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.cuts import pull_through_gates
+from gradsync._autodiff.cuts import grad_through_gates
 from gradsync._autodiff.scope import Phase, Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._tree.leaves import widest_real
@@ -60,7 +60,7 @@ class Pass:
             edges = {index: edge for index, (name, edge) in enumerate(tags.gates) if name in ends}
             tags.closed, tags.substitutes = stops, {}
             roots, seeds = _roots_and_seeds(self._groups[stops])
-            grads = pull_through_gates(
+            grads = grad_through_gates(
                 roots, seeds, list(edges.values()), retain=True, create_graph=create_graph
             )
             for index, grad in zip(edges, grads, strict=True):

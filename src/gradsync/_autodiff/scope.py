@@ -38,11 +38,11 @@ class Scope:
         """What to undo when the call ends."""
         self._states: dict[type, Any] = {}
 
-    def state(self, kind: type[_T]) -> _T:
-        """This call's instance of `kind`, made at the first request."""
-        if kind not in self._states:
-            self._states[kind] = kind()
-        found: _T = self._states[kind]
+    def state(self, cls: type[_T]) -> _T:
+        """This call's instance of `cls`, made at the first request."""
+        if cls not in self._states:
+            self._states[cls] = cls()
+        found: _T = self._states[cls]
         return found
 
     def __enter__(self) -> "Scope":

@@ -99,20 +99,20 @@ class _Gate:
                 f"A nested transform stops the tag {self.name!r}, and is itself being differentiated across "
                 "it. Use `masks` there, or `.detach()`."
             )
-        return None if self.is_shut else self.scope.state(Tags).substitutes.get(self.index, grad)
+        return None if self.passes_no_gradient else self.scope.state(Tags).substitutes.get(self.index, grad)
 
     @property
-    def is_shut(self) -> bool:
+    def passes_no_gradient(self) -> bool:
         return (
             self.name in self.scope.state(Tags).closed
             or self.scope.state(Tags).substitutes.get(self.index, True) is None
         )
 
 
-def is_shut(node: Node) -> bool:
+def passes_no_gradient(node: Node) -> bool:
     """Whether `node` is a gate that lets nothing through in the pass that is running."""
     gate = getattr(node, "gate", None)
-    return isinstance(gate, _Gate) and gate.is_shut
+    return isinstance(gate, _Gate) and gate.passes_no_gradient
 
 
 class _Gated(torch.autograd.Function):

@@ -11,7 +11,7 @@ _Total = TypeVar("_Total", bound=Scalar)
 _BASE = 4096
 
 
-def split(count: Scalar) -> tuple[Scalar, Scalar]:
+def split_count(count: Scalar) -> tuple[Scalar, Scalar]:
     """Two parts whose sums over the ranks stay exact in float32, far beyond its 2**24."""
     low = count % _BASE
     return count - low, low

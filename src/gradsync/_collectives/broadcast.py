@@ -18,7 +18,7 @@ from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import reject_hidden_tensors
 from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten, path_order
 from gradsync._wire.copies import copy_bytes, copy_tensors
-from gradsync._wire.exchange import meet
+from gradsync._wire.exchange import barrier_and_compare
 
 
 def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) -> Tree:
@@ -28,6 +28,10 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
     leaves, structure = flatten(tree)
     positions = _positions(leaves, structure, "gs.broadcast")
     for name, index in positions.items():
+        if torch.nn.parameter.is_lazy(leaves[index]):
+            raise UsageError(
+                f"gs.broadcast got {name}, which is lazy and has no value yet. Call the model once first."
+            )
         if is_distributed(leaves[index]):
             raise UsageError(
                 f"gs.broadcast got a DTensor for {name}, of which no one rank need hold the whole. Broadcast "
@@ -39,7 +43,7 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
     data = _pickled({name: leaves[index] for name, index in others.items()}) if channel.rank == src else b""
     described = {name: _describe(leaves[index]) for name, index in positions.items()}
     with channel.reserved(), torch.no_grad():
-        meet(channel, f"gs.broadcast(src={src})", described, {})
+        barrier_and_compare(channel, f"gs.broadcast(src={src})", described, {})
         values = copy_tensors(channel, [leaves[index] for index in tensors], src)
         for index, value in zip(tensors, values, strict=True):
             leaves[index] = _received(leaves[index], value, in_place, is_source=channel.rank == src)
@@ -59,7 +63,8 @@ def _received(own: Tensor, value: Tensor, in_place: bool, is_source: bool) -> Te
     if not in_place:
         return torch.empty_like(own).copy_(value)
     if not is_source:
-        _unexpanded(own, own).copy_(_unexpanded(value, own))
+        with torch.inference_mode(own.is_inference()), torch.no_grad():  # Only that mode may write its own.
+            _unexpanded(own, own).copy_(_unexpanded(value, own))
     return own
 
 
@@ -70,7 +75,7 @@ def check_tree(tree: Tree, channel: Channel) -> None:
     described = {name: _describe(leaf) for name, leaf in named.items()}
     named |= shard_verdicts(named, channel)
     hashes = {name: _fingerprint(leaf) for name, leaf in named.items()} if channel.size > 1 else {}
-    meet(channel, "gs.check_replicas", described, hashes)
+    barrier_and_compare(channel, "gs.check_replicas", described, hashes)
 
 
 def _positions(leaves: Sequence[Any], structure: Structure, call: str) -> dict[str, int]:

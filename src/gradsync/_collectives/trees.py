@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradsync._collectives.averaging import average, split
+from gradsync._collectives.averaging import average, split_count
 from gradsync._collectives.differentiable import CONSTANTS
 from gradsync._collectives.named_leaves import NamedLeaves
 from gradsync._transport.world import Group
@@ -60,7 +60,7 @@ def all_mean(tree: Tree, *, group: Group = None) -> Tree:
     for path, mean in owners.items():
         totals[path] = mean.total_of(totals[path], scalar_dtype)
     if means:
-        parts = [part for mean in means.values() for part in split(mean.count)]
+        parts = [part for mean in means.values() for part in split_count(mean.count)]
         totals[CONSTANTS] = vector(parts, scalar_dtype, leaves.device)
 
     sums = leaves.reduce(totals, remarks=tuple((f"the kind of {path!r}", "a gs.Mean") for path in means))

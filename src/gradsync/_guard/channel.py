@@ -17,7 +17,7 @@ from gradsync._guard.handshake import Notes
 from gradsync._guard.lost_ranks import give_up_after_interrupt
 from gradsync._guard.manifest import Manifest, digest
 from gradsync._guard.peers import Peers
-from gradsync._guard.prediction import History
+from gradsync._guard.prediction import ExchangeHistory
 from gradsync._guard.rank_store import RankStore
 from gradsync._torch.sequence import sequence_number
 from gradsync._transport.transport import Transfer, Transport
@@ -59,7 +59,7 @@ class Channel:
         self.rank, self.size = self._transport.rank, self._transport.size
         self._has_peers = self._transport.has_peers
         self.peers: Peers = Peers(self._transport, store, job.peers if job else None)
-        self._history = History()
+        self._history = ExchangeHistory()
         self._unchecked: collections.deque[tuple[StepChecksum, Manifest]] = collections.deque()
         self._one_thread = threading.RLock()
         self._asked_about = self._own_collectives = 0
@@ -203,7 +203,7 @@ class Channel:
 
     def close(self) -> None:
         """Check the checksums that have arrived, and tell the peers that this rank is leaving."""
-        if not self.peers.have_parted:
+        if not self.peers.is_disconnected:
             self._check_late()
             self.peers.leave()
 
@@ -224,7 +224,7 @@ class Channel:
         """Deal with an exchange that an interrupt left open, and raise if the group is unusable."""
         if error := self.abandon():
             raise error
-        if self.peers.have_parted or self._is_in_doubt:
+        if self.peers.is_disconnected or self._is_in_doubt:
             with self.peers.connected() as handshake:
                 raise give_up_after_interrupt(handshake.store)
 
@@ -258,7 +258,7 @@ class Channel:
             if not checksum.holds():
                 self._unchecked.clear()
                 error = self.peers.disagreement(checksum.call, manifest.report | checksum.report())
-                self.peers.part(error)  # Each rank may have got to another call by now.
+                self.peers.disconnect(error)  # Each rank may have got to another call by now.
                 raise error
 
     def _start_zeros(self, manifest: Manifest, started: int = 0) -> list[Pending]:
@@ -270,7 +270,7 @@ class Channel:
         ]
 
     def _start(self, start: Callable[[Tensor], Transfer], flat: Tensor) -> Pending:
-        if self._has_peers and (self.peers.have_parted or self._transport.hides_waiting(flat)):
+        if self._has_peers and (self.peers.is_disconnected or self._transport.hides_waiting(flat)):
             self.peers.announce(self.calls)
         was_in_doubt, self._is_in_doubt = self._is_in_doubt, True
         before = self.user_collectives()

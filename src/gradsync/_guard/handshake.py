@@ -24,7 +24,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, roll_call_has_begun
+from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, lost_rank_search_has_begun
 from gradsync._guard.rank_store import RankStore
 
 Notes: TypeAlias = Mapping[str, str]
@@ -98,7 +98,9 @@ class Handshake:
                 checked = waited
                 watch()
                 is_lost = (
-                    roll_call_has_begun(store) or store.has_entries("left") or bool(store.dead_neighbours())
+                    lost_rank_search_has_begun(store)
+                    or store.has_entries("left")
+                    or bool(store.dead_neighbours())
                 )
             yield  # One more look, since a peer may have finished its part just before it left.
             if is_lost:

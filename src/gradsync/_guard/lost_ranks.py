@@ -1,4 +1,4 @@
-"""The roll call: finding out which rank is lost, once a wait has failed.
+"""Finding out which rank is lost, once a wait has failed.
 
 The rank whose wait failed answers first. Every waiting rank looks for answers now and then, and adds its own.
 The ranks that stay silent are the suspects, and their last positions show what became of them.
@@ -14,12 +14,12 @@ PATIENCE = 0.5
 _SECONDS_TO_ANSWER = 3
 
 
-def roll_call_has_begun(store: RankStore) -> bool:
+def lost_rank_search_has_begun(store: RankStore) -> bool:
     return store.has_entries("answers")
 
 
 def find_lost_ranks(store: RankStore, call: int, waited: float) -> RankLostError:
-    """Begin or join the roll call. Its outcome holds for all ranks, even those that come later."""
+    """Begin or join the search. Its outcome holds for all ranks, even those that come later."""
     timed_out = waited > 0.9 * store.timeout  # The back end's clock starts a little before ours.
     store.append("answers", [store.rank, timed_out, store.dead_neighbours()])
     return _conclude(store, lambda: _take_roll(store, call))
@@ -48,9 +48,9 @@ def exited(ranks: Iterable[int]) -> str:
 
 
 def _conclude(store: RankStore, decide: Callable[[], tuple[str, int]]) -> RankLostError:
-    outcome = store.conclude("roll call", 0, decide, store.polling(5 * _SECONDS_TO_ANSWER))
+    outcome = store.conclude("lost ranks", 0, decide, store.polling(5 * _SECONDS_TO_ANSWER))
     reason, present = outcome or decide()  # The coordinator may be lost as well.
-    store.linger("roll call", present)
+    store.linger("lost ranks", present)
     return RankLostError(reason)
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from gradsync._errors import GradSyncError, RankLostError
 from gradsync._guard.disagreement import compare_reports
 from gradsync._guard.handshake import Handshake
-from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, roll_call_has_begun
+from gradsync._guard.lost_ranks import PATIENCE, find_lost_ranks, lost_rank_search_has_begun
 from gradsync._guard.rank_store import RankStore
 from gradsync._guard.rendezvous import meet
 from gradsync._torch.distributed import group_timeout
@@ -28,12 +28,12 @@ class Peers:
         self._transport, self._job = transport, job
         self._handshake = None if store is None else Handshake(store)
         self._fatal: tuple[type[GradSyncError], str] | None = None
-        self.have_parted = False
+        self.is_disconnected = False
         """Whether the group is unusable for good, so that collectives may be left unfinished."""
 
-    def part(self, error: GradSyncError) -> None:
+    def disconnect(self, error: GradSyncError) -> None:
         """Make every later use of the group raise `error` again."""
-        self._fatal, self.have_parted = (type(error), str(error)), True
+        self._fatal, self.is_disconnected = (type(error), str(error)), True
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[Handshake]:
@@ -44,7 +44,7 @@ class Peers:
             self._handshake = self._handshake or Handshake(self._meet())
             yield self._handshake
         except RankLostError as error:
-            self.part(error)
+            self.disconnect(error)
             raise
 
     def announce(self, call: int) -> None:
@@ -56,7 +56,7 @@ class Peers:
         with self.connected() as handshake:
             handshake.announce(call)
             failure = None
-            while failure is None and not roll_call_has_begun(handshake.store):
+            while failure is None and not lost_rank_search_has_begun(handshake.store):
                 try:
                     if transfer.ends_within(PATIENCE):
                         return
@@ -81,7 +81,7 @@ class Peers:
 
     def leave(self) -> None:
         """Say that this rank is exiting."""
-        if self._handshake is not None and not self.have_parted:
+        if self._handshake is not None and not self.is_disconnected:
             with contextlib.suppress(RankLostError):
                 self._handshake.store.leave()
 

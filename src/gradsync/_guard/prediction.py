@@ -21,7 +21,7 @@ class _Known:
     visits: int = 0
 
 
-class History:
+class ExchangeHistory:
     """The exchanges that a group has made. It is the same on every rank, and so is its prediction.
 
     That is what makes it safe to skip the handshake: all ranks that meet the prediction send the same

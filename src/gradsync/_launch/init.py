@@ -108,7 +108,7 @@ def _leave() -> None:
     has_crashed = hasattr(sys, "last_value")  # Python sets it for an exception that nothing caught.
 
     def is_intact() -> bool:
-        return not any(channel.peers.have_parted for channel in opened)
+        return not any(channel.peers.is_disconnected for channel in opened)
 
     def destroy() -> None:
         if is_intact() and channels[group].peers.may_destroy_group(has_crashed):

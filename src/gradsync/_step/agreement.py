@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from gradsync._collectives.averaging import split
+from gradsync._collectives.averaging import split_count
 from gradsync._guard.channel import Channel
 from gradsync._guard.manifest import Manifest
 from gradsync._step.accumulator import Accumulator
@@ -41,7 +41,7 @@ def total_counts(plan: Plan, counts: Mapping[str, Scalar], channel: Channel) -> 
 
 
 def count_parts(plan: Plan, counts: Mapping[str, Scalar]) -> list[Scalar]:
-    return [part for kind in plan.counted for part in split(counts.get(kind, 0))]
+    return [part for kind in plan.counted for part in split_count(counts.get(kind, 0))]
 
 
 def joined_counts(plan: Plan, parts: Sequence[Scalar]) -> dict[str, Scalar]:

@@ -7,7 +7,7 @@ import torch
 
 from gradsync._errors import UsageError, did_you_mean
 from gradsync._step.loss_options import LossOptions, Masks, Stop, Weights
-from gradsync._step.options import EngineChoice, Options, Transform, Unused
+from gradsync._step.options import EngineChoice, Options, StepConfig, Unused
 from gradsync._step.step import Step
 from gradsync._transport.world import Group
 from gradsync._tree.scalars import Scalar
@@ -98,7 +98,7 @@ def value_and_grad(
         engine=engine,
         compile=compile,
     )
-    return Step(_transform("gs.value_and_grad", fn, argnums, options, per_loss=False))
+    return Step(_config("gs.value_and_grad", fn, argnums, options, per_loss=False))
 
 
 class Keywords(TypedDict, total=False):
@@ -131,7 +131,7 @@ def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, **options: 
         assert gs.grad(torch.sin)(torch.tensor(0.0)) == 1
         ```
     """
-    return Step(_transform("gs.grad", fn, argnums, options, per_loss=False), with_values=False)
+    return Step(_config("gs.grad", fn, argnums, options, per_loss=False), with_values=False)
 
 
 def value_and_jacobian(
@@ -152,7 +152,7 @@ def value_and_jacobian(
         assert jac["b"].tolist() == [-1, 1]
         ```
     """
-    return Step(_transform("gs.value_and_jacobian", fn, argnums, options, per_loss=True))
+    return Step(_config("gs.value_and_jacobian", fn, argnums, options, per_loss=True))
 
 
 def evaluate(fn: Callable[..., Any], *, has_aux: bool = False, group: Group = None) -> Step:
@@ -173,17 +173,17 @@ def evaluate(fn: Callable[..., Any], *, has_aux: bool = False, group: Group = No
         assert accuracy(gs.Microbatches([torch.tensor([1, 1, 1]), torch.tensor([0])])) == 0.75
         ```
     """
-    return Step(Transform(fn, Options("gs.evaluate", (), has_aux=has_aux, group=group), LossOptions()))
+    return Step(StepConfig(fn, Options("gs.evaluate", (), has_aux=has_aux, group=group), LossOptions()))
 
 
-def _transform(
+def _config(
     call: str, fn: Callable[..., Any], argnums: int | tuple[int, ...], given: Keywords, per_loss: bool
-) -> Transform:
+) -> StepConfig:
     for name in given.keys() - Keywords.__optional_keys__:
         raise TypeError(f"{call} has no option {name!r}.{did_you_mean(name, Keywords.__optional_keys__)}")
     rest: dict[str, Any] = dict(given)
     loss_options = LossOptions(rest.pop("weights", None), rest.pop("masks", None), rest.pop("stop", None))
-    return Transform(fn, Options(call, _positions(argnums), per_loss=per_loss, **rest), loss_options)
+    return StepConfig(fn, Options(call, _positions(argnums), per_loss=per_loss, **rest), loss_options)
 
 
 def _positions(argnums: Any) -> int | tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from gradsync._autodiff.cuts import pull_through_gates
+from gradsync._autodiff.cuts import grad_through_gates
 from gradsync._autodiff.graph import reachable, user_function_name
 from gradsync._autodiff.passes import Objective, Pass, passes_for
 from gradsync._autodiff.scope import Scope
@@ -99,7 +99,7 @@ def run_passes(
         mask = mask_of(next(iter(plan.stops)))
         deliver = add if mask is None else functools.partial(_add_masked, add, mask)
         buckets, retain = sink.buckets(plan.row), backward is not passes[-1][1]
-        pull = functools.partial(pull_through_gates, retain=retain, create_graph=create_graph)
+        grad_of = functools.partial(grad_through_gates, retain=retain, create_graph=create_graph)
         with named_range("backward", backward.label):
             roots, seeds, anchors = backward.starts(create_graph)
             targets = [*map(inputs.__getitem__, plan.inputs), *anchors, *extra_targets]
@@ -108,9 +108,9 @@ def run_passes(
                 if sink.is_sending:
                     stream.skip_unreachable(roots)
                 with stream.receiving() as marker:
-                    pull([*roots, marker], [*seeds, marker.detach()], [*targets, marker])
+                    grad_of([*roots, marker], [*seeds, marker.detach()], [*targets, marker])
             else:
-                grads = zip(plan.inputs, pull(roots, seeds, targets), strict=False)
+                grads = zip(plan.inputs, grad_of(roots, seeds, targets), strict=False)
                 for bucket in buckets:
                     deliver(bucket, {index: grad for index, grad in grads if grad is not None})
 

@@ -14,12 +14,12 @@ from gradsync._collectives.shards import check_shards_within, gather_tree, holds
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._step.losses import Kinds
-from gradsync._step.options import Options, Transform
+from gradsync._step.options import Options, StepConfig
 from gradsync._step.plan import Plan, planner_of
 from gradsync._step.state import StateLayout, StateTransfer
 from gradsync._torch.clones import clone_each
 from gradsync._transport.world import default_device
-from gradsync._tree.objects import spare_copy
+from gradsync._tree.objects import copy_batch
 from gradsync._tree.scalars import Scalar, on_host
 from gradsync._tree.signature import signature_of
 from gradsync._tree.structure import Structure, Tree, flatten
@@ -53,7 +53,7 @@ class Call:
 
     def __init__(
         self,
-        transform: Transform,
+        config: StepConfig,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         channel: Channel | None = None,
@@ -61,7 +61,7 @@ class Call:
     ) -> None:
         self.channel, self.is_first = channel, is_first
         """A `Step` that has never run may share its planner with another closure, so it is audited again."""
-        self.fn, self.options, self.loss_options = self._transform = transform
+        self.fn, self.options, self.loss_options = self._config = config
         self.positions = _positions(self.options, len(args))
         everything = itertools.chain(enumerate(args), kwargs.items())
         self.batches: dict[Any, Microbatches] = {k: v for k, v in everything if isinstance(v, Microbatches)}
@@ -94,7 +94,7 @@ class Call:
             )
         self.state: Tree = self._args[1] if self.options.has_state else None
         self.bound = self.loss_options.bound_to(self.params)
-        self.planner = planner_of(transform, self.bound)
+        self.planner = planner_of(config, self.bound)
         self.scale = self.as_scalar(self.options.scale)
 
     def as_scalar(self, scalar: Scalar) -> Scalar:
@@ -108,7 +108,7 @@ class Call:
 
     def plan(self, kinds: Kinds, state: StateLayout | None = None, wire: WireOptions | None = None) -> Plan:
         """The plan for these losses. A call that sends nothing needs no `wire`."""
-        return self.planner.plan(self._transform, self.bound, kinds, state, wire or _NO_WIRE)
+        return self.planner.plan(self._config, self.bound, kinds, state, wire or _NO_WIRE)
 
     def wire_options(self, channel: Channel) -> WireOptions:
         options, device = self.options, channel.wire_device(self.params.device or default_device())
@@ -178,10 +178,10 @@ class Call:
 
     def with_copies(self, piece: Piece) -> tuple["Call", Piece]:
         """This call and piece, for an extra run of `fn` that must not change the caller's arguments."""
-        spare = copy.copy(self)
-        spare._args = tuple(x if n in self.positions else spare_copy(x) for n, x in enumerate(self._args))
-        spare._kwargs = spare_copy(self._kwargs)
-        return spare, piece._replace(arguments=spare_copy(piece.arguments))
+        duplicate = copy.copy(self)
+        duplicate._args = tuple(x if n in self.positions else copy_batch(x) for n, x in enumerate(self._args))
+        duplicate._kwargs = copy_batch(self._kwargs)
+        return duplicate, piece._replace(arguments=copy_batch(piece.arguments))
 
     def _parameters(self, args: tuple[Any, ...]) -> tuple[list[Any], Structure]:
         chosen = tuple(args[position] for position in self.positions)

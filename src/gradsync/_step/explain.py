@@ -15,7 +15,7 @@ from gradsync._step.backward import eager_passes, run_backward
 from gradsync._step.call import Call
 from gradsync._step.forward import run_eagerly
 from gradsync._step.losses import LONE
-from gradsync._step.options import Transform
+from gradsync._step.options import StepConfig
 from gradsync._step.weighting import (
     Weighting,
     needs_global_counts,
@@ -69,9 +69,9 @@ class _Reached:
         self.inputs[row].update(grads)
 
 
-def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
-    call, options = Call(transform, args, kwargs), transform.options
-    by_loss = Call(transform._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
+def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+    call, options = Call(config, args, kwargs), config.options
+    by_loss = Call(config._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
     accumulator, sink = Accumulator(call.state, call.planner.dtype), _Reached(len(call.inputs))
     passes, short_passes, count_exchanges, obstacle = 0, 0, 0, None
     has_peers = options.sync and channel_of(options.group).size > 1
@@ -111,7 +111,7 @@ def explain(transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any])
         notes.append(
             f"Overlap: none, since {obstacle}" if obstacle else "Overlap: during the last backward pass"
         )
-    title = f"{options.call}({getattr(transform.fn, '__name__', 'fn')})"
+    title = f"{options.call}({getattr(config.fn, '__name__', 'fn')})"
     rows = [
         _row(call, name, kind, accumulator.tags, reached, paths) for name, kind in accumulator.kinds.items()
     ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from gradsync._autodiff.cuts import cut_flat_slopes
+from gradsync._autodiff.cuts import drop_zero_second_derivatives
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._collectives.averaging import divisor
@@ -150,7 +150,7 @@ class GradientGraph:
                 return mask and mask._replace(leaves=[stand_ins.get(id(x), x) for x in mask.leaves])
 
             if call.options.unused == "zeros":
-                cut_flat_slopes([mean for mean, _ in starts.values()])
+                drop_zero_second_derivatives([mean for mean, _ in starts.values()])
             unused = seeds.new_zeros(()).requires_grad_()
             leaves = [unused if place is None else args[place] for place in self._input_positions]
             run_passes(split_passes(self._passes, starts, scope), leaves, mask_of, sink)

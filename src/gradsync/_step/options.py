@@ -70,7 +70,7 @@ class Options:
         return self.call, self.argnums, flags, self.unused, self.wire_dtype, self.engine
 
 
-class Transform(NamedTuple):
+class StepConfig(NamedTuple):
     """A function, with all that was said about how to differentiate it."""
 
     fn: Callable[..., Any]

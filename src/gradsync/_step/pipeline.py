@@ -20,7 +20,7 @@ from gradsync._step.compiled import run_compiled
 from gradsync._step.forward import run_eagerly
 from gradsync._step.local import LocalGradients
 from gradsync._step.losses import ALL_ABSENT, PLAIN, ResultShape, structure_for
-from gradsync._step.options import Options, Transform
+from gradsync._step.options import Options, StepConfig
 from gradsync._step.synced import SyncedGradients
 
 
@@ -32,32 +32,32 @@ class Finished(NamedTuple):
 
 
 def run_call(
-    transform: Transform, args: tuple[Any, ...], kwargs: dict[str, Any], last: ResultShape | None = None
+    config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any], last: ResultShape | None = None
 ) -> Finished:
     """Run the transform. `last` is the shape of its previous result, if it has had one."""
-    _check_place(transform.options)
-    if not transform.options.sync:
-        return _run(transform, args, kwargs, last, None)
-    channel = channel_of(transform.options.group)
+    _check_place(config.options)
+    if not config.options.sync:
+        return _run(config, args, kwargs, last, None)
+    channel = channel_of(config.options.group)
     with channel.reserved():
-        return _run(transform, args, kwargs, last, channel)
+        return _run(config, args, kwargs, last, channel)
 
 
 def _run(
-    transform: Transform,
+    config: StepConfig,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     last: ResultShape | None,
     channel: Channel | None,
 ) -> Finished:
-    options = transform.options
+    options = config.options
     gradients: SyncedGradients | LocalGradients | None = None
     try:
         if options.differentiates and torch.is_inference_mode_enabled():
             raise UsageError(
                 f"{options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
             )
-        call = Call(transform, args, kwargs, channel, is_first=last is None)
+        call = Call(config, args, kwargs, channel, is_first=last is None)
         last = last or call.planner.last_shape
         accumulator = Accumulator(call.state, call.planner.dtype)
         if channel is None:

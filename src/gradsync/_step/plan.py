@@ -16,7 +16,7 @@ from gradsync._guard.manifest import Manifest
 from gradsync._recent import keep_recent
 from gradsync._step.loss_options import BoundOptions, LossOptions, Mask
 from gradsync._step.losses import UNKNOWN, Kinds, ResultShape
-from gradsync._step.options import Options, Transform
+from gradsync._step.options import Options, StepConfig
 from gradsync._step.state import StateLayout
 from gradsync._tree.leaves import widest_real
 from gradsync._tree.signature import Signature
@@ -92,7 +92,7 @@ class Planner:
 
     def plan(
         self,
-        transform: Transform,
+        config: StepConfig,
         bound: BoundOptions,
         kinds: Kinds,
         state: StateLayout | None,
@@ -101,9 +101,7 @@ class Planner:
         key = tuple(kinds.items()), state, wire
         plan = self._plans.get(key)
         if plan is None:
-            plan = _make_plan(
-                transform.options, transform.loss_options, bound, kinds, state, wire, self.dtype
-            )
+            plan = _make_plan(config.options, config.loss_options, bound, kinds, state, wire, self.dtype)
             keep_recent(self._plans, key, plan, 32)
         return plan
 
@@ -113,11 +111,9 @@ class Planner:
             warn(message)
 
 
-def planner_of(transform: Transform, bound: BoundOptions) -> Planner:
-    options = transform.options
-    return _planner(
-        bound.params, options.engine, (_code_of(transform.fn), options.cache_key, bound.cache_key)
-    )
+def planner_of(config: StepConfig, bound: BoundOptions) -> Planner:
+    options = config.options
+    return _planner(bound.params, options.engine, (_code_of(config.fn), options.cache_key, bound.cache_key))
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradsync._errors import UsageError, listing
 from gradsync._guard.channel import Channel
-from gradsync._step.state_groups import GROUPS, Contribution, Group
+from gradsync._step.state_groups import GROUPS, Contribution, StateReducer
 from gradsync._step.state_rules import Rules, matching_paths, reductions_of
 from gradsync._step.state_warning import DifferenceCheck, is_running_statistic
 from gradsync._tree.leaves import Spec, reject_arrays, widest_real
@@ -50,7 +50,7 @@ class StateLayout:
             members.setdefault((hows[index], spec.dtype, spec.device, not spec.shape, alone), []).append(
                 index
             )
-        self.groups: list[tuple[Group, list[int]]] = [
+        self.groups: list[tuple[StateReducer, list[int]]] = [
             (GROUPS[hows[indices[0]]]([specs[i] for i in indices], ranks), indices)
             for indices in members.values()
         ]

@@ -32,7 +32,7 @@ class Contribution(NamedTuple):
     """Whether the rank had a piece of the batch."""
 
 
-class Group(abc.ABC):
+class StateReducer(abc.ABC):
     """Leaves that are reduced alike. They are all scalars, or none is."""
 
     def __init__(self, specs: Sequence[Spec], ranks: int) -> None:
@@ -82,7 +82,7 @@ class Group(abc.ABC):
         return torch.promote_types(self.dtype, torch.float32) if is_inexact else torch.int64
 
 
-class MeanGroup(Group):
+class MeanGroup(StateReducer):
     """The mean over the ranks that had data.
 
     Averaging equal numbers may round them. So a flag travels with each leaf, and a leaf that no rank changed
@@ -120,7 +120,7 @@ class MeanGroup(Group):
         return torch.repeat_interleave(sizes).to(self.device)
 
 
-class SumGroup(Group):
+class SumGroup(StateReducer):
     """The old value plus every rank's change. Rank 0 sends its new value, and the others their changes."""
 
     def wire(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -143,7 +143,7 @@ class SumGroup(Group):
         return sums[0]
 
 
-class FirstGroup(Group):
+class FirstGroup(StateReducer):
     """Rank 0's value. The others send zeros."""
 
     def wire(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -156,7 +156,7 @@ class FirstGroup(Group):
         return sums[0]
 
 
-class ExtremeGroup(Group):
+class ExtremeGroup(StateReducer):
     """The least or greatest value among the ranks that had data. Each fills its own row of a table."""
 
     def __init__(self, specs: Sequence[Spec], ranks: int, *, greatest: bool) -> None:
@@ -180,7 +180,7 @@ class ExtremeGroup(Group):
         return torch.where(is_filled.any(), extreme, own)
 
 
-GROUPS: dict[str, Callable[[Sequence[Spec], int], Group]] = {
+GROUPS: dict[str, Callable[[Sequence[Spec], int], StateReducer]] = {
     "mean": MeanGroup,
     "sum": SumGroup,
     "first": FirstGroup,

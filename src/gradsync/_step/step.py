@@ -11,7 +11,7 @@ from gradsync._step.accumulator import Result
 from gradsync._step.call import Call
 from gradsync._step.explain import Explanation, explain
 from gradsync._step.losses import LONE, ResultShape, rebuild
-from gradsync._step.options import Transform
+from gradsync._step.options import StepConfig
 from gradsync._step.pipeline import run_call
 from gradsync._step.plan import TOTAL
 from gradsync._tree.structure import Tree
@@ -20,22 +20,22 @@ from gradsync._tree.structure import Tree
 class Step:
     """What `gs.value_and_grad` and the other transforms return. Call it with `fn`'s arguments."""
 
-    def __init__(self, transform: Transform, *, with_values: bool = True) -> None:
-        if isinstance(transform.fn, torch.nn.Module) or not callable(transform.fn):
+    def __init__(self, config: StepConfig, *, with_values: bool = True) -> None:
+        if isinstance(config.fn, torch.nn.Module) or not callable(config.fn):
             raise UsageError(
-                f"{transform.options.call} takes a function of the parameters, but got a "
-                f"{type(transform.fn).__name__}. Take `params, apply = gs.functional(module)`, and write "
+                f"{config.options.call} takes a function of the parameters, but got a "
+                f"{type(config.fn).__name__}. Take `params, apply = gs.functional(module)`, and write "
                 "`def loss(params, batch): ...`."
             )
-        self._transform, self._with_values = transform, with_values
+        self._config, self._with_values = config, with_values
         self._last_shape: ResultShape | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return run_with_repairs(lambda: self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options = self._transform.options
-        call, accumulator, result, shape = run_call(self._transform, args, kwargs, self._last_shape)
+        options = self._config.options
+        call, accumulator, result, shape = run_call(self._config, args, kwargs, self._last_shape)
         self._last_shape = shape
         extras = []
         if options.has_state:
@@ -62,14 +62,14 @@ class Step:
             assert step.explain(params).unreached == ("idle",)
             ```
         """
-        return run_with_repairs(lambda: explain(self._transform, args, kwargs))
+        return run_with_repairs(lambda: explain(self._config, args, kwargs))
 
     def __repr__(self) -> str:
-        return f"{self._transform.options.call}({getattr(self._transform.fn, '__name__', 'fn')})"
+        return f"{self._config.options.call}({getattr(self._config.fn, '__name__', 'fn')})"
 
 
-def transform_of(step: Step) -> Transform:
-    return step._transform
+def config_of(step: Step) -> StepConfig:
+    return step._config
 
 
 def _gradients(result: Result, call: Call) -> Tree:

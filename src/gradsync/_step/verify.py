@@ -18,9 +18,9 @@ from gradsync._step.call import Call
 from gradsync._step.losses import LONE, PLAIN
 from gradsync._step.options import Options
 from gradsync._step.pipeline import run_call
-from gradsync._step.step import Step, transform_of
+from gradsync._step.step import Step, config_of
 from gradsync._transport.world import default_device
-from gradsync._tree.objects import spare_copy
+from gradsync._tree.objects import copy_batch
 from gradsync._tree.rows import Rows
 from gradsync._tree.structure import Tree, join
 from gradsync._values.table import Table
@@ -73,20 +73,20 @@ def verify(step: Step, *args: Any) -> Verification:
         raise UsageError(
             "Call `gs.verify(step, params, batch)`, with a step from `gs.value_and_grad` or its kin."
         )
-    transform = transform_of(step)
-    options = transform.options
-    eager = transform._replace(options=dataclasses.replace(options, compile=False))
+    config = config_of(step)
+    options = config.options
+    eager = config._replace(options=dataclasses.replace(options, compile=False))
     channel = channel_of(options.group)
     rows = Rows(args[-1], "gs.verify needs the whole batch as its last argument, as `gs.shard` takes it.")
     whole_args = gather_tree(args, "gs.verify") if holds_distributed(args) else args
-    device = Call(transform, whole_args, {}).params.device or default_device()
+    device = Call(config, whole_args, {}).params.device or default_device()
     shard, _ = rows.part(channel.rank, channel.size)
     with keeping_generators(device):
-        call, _, result, _ = run_call(transform, spare_copy((*args[:-1], shard)), {})
+        call, _, result, _ = run_call(config, copy_batch((*args[:-1], shard)), {})
     sharded = gather_tree(_measured(result, call), "gs.verify")
-    with keeping_generators(device), alone(), _Watch() as watch:
+    with keeping_generators(device), alone(), _PrecisionProbe() as probe:
         before = generator_states(device)
-        call, _, result, _ = run_call(eager, spare_copy(whole_args), {})
+        call, _, result, _ = run_call(eager, copy_batch(whole_args), {})
         is_random = not all(map(torch.equal, before, generator_states(device)))
     whole = _measured(result, call)
 
@@ -94,7 +94,7 @@ def verify(step: Step, *args: Any) -> Verification:
     differences = {name: _largest(x - sharded.get(name, 0)) for name, x in whole.items()}
     # A gradient that should be zero is all rounding, so small leaves are measured against the largest.
     floor = 0.01 * max(sizes.values(), default=0)
-    limits = {name: _tolerance(x, options, watch) * max(sizes[name], floor) for name, x in whole.items()}
+    limits = {name: _tolerance(x, options, probe) * max(sizes[name], floor) for name, x in whole.items()}
     wrong = [name for name in whole if not differences[name] <= limits[name]]
 
     is_uneven = rows.count % channel.size != 0 and PLAIN in result.kinds.values()
@@ -103,7 +103,7 @@ def verify(step: Step, *args: Any) -> Verification:
         "The gradient is not finite, even in one process.": not all(map(math.isfinite, sizes.values())),
         f"The shards are uneven ({rows.count} rows on {channel.size} ranks), and a plain mean weighs every "
         "rank alike. Return `gs.Mean.of(loss, rows)`.": is_uneven,
-        "BatchNorm in training sees only this rank's rows. Use eval mode, or GroupNorm.": watch.batch_norm,
+        "BatchNorm in training sees only this rank's rows. Use `gs.sync_batchnorm`.": probe.batch_norm,
         "fn draws random numbers, as dropout does, so the two runs differ. Verify in eval mode.": is_random,
     }
     causes = [cause for cause, applies in suspects.items() if applies] or [
@@ -141,14 +141,14 @@ def _largest(x: Tensor) -> float:
     return float(x.abs().max()) if x.numel() else 0.0
 
 
-def _tolerance(x: Tensor, options: Options, watch: "_Watch") -> float:
+def _tolerance(x: Tensor, options: Options, probe: "_PrecisionProbe") -> float:
     """The relative error that rounding explains, in the narrowest precision that the step used."""
-    dtypes = {x.dtype, options.wire_dtype or x.dtype, *watch.dtypes}
+    dtypes = {x.dtype, options.wire_dtype or x.dtype, *probe.dtypes}
     epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
     return min(4000 * epsilon, max(8 * epsilon, 1e-3))
 
 
-class _Watch(TorchFunctionMode):
+class _PrecisionProbe(TorchFunctionMode):
     """Notes whether batch statistics are used, and in which precisions tracked tensors are computed."""
 
     def __init__(self) -> None:

@@ -21,12 +21,12 @@ _PIECEWISE_LINEAR = [
 ]
 
 
-_FLAT_SLOPES = {f"{name}BackwardBackward0" for name in _PIECEWISE_LINEAR}
+_ZERO_SECOND_DERIVATIVES = {f"{name}BackwardBackward0" for name in _PIECEWISE_LINEAR}
 
 
-def is_flat_slope(node: Node) -> bool:
+def has_zero_second_derivative(node: Node) -> bool:
     """Whether `node` differentiates a slope such as ReLU's, and so sends only zeros to its second input."""
-    return node.name() in _FLAT_SLOPES
+    return node.name() in _ZERO_SECOND_DERIVATIVES
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:

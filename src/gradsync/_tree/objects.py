@@ -50,15 +50,15 @@ def _map_object(fn: Callable[[Tensor], Any], leaf: Any, seen: dict[int, Any]) ->
 def _attributes(leaf: Any) -> dict[str, Any]:
     slots = [
         name
-        for kind in type(leaf).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
+        for cls in type(leaf).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
         if isinstance(member, types.MemberDescriptorType) and hasattr(leaf, name)
     ]
     return {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
 
 
-def spare_copy(tree: Tree) -> Tree:
+def copy_batch(tree: Tree) -> Tree:
     """A batch that a function may change, as in `batch.pop("labels")`, with no effect on the original."""
     return copy_containers(tree, lambda x: x if x.requires_grad else x.clone())
 
@@ -73,8 +73,8 @@ def copy_containers(tree: Tree, fn: Callable[[Tensor], Any], seen: dict[int, Any
     if type(tree) is not list and not isinstance(tree, dict | collections.UserDict):
         return tree
     if id(tree) not in seen:
-        spare = seen[id(tree)] = copy.copy(tree)
+        duplicate = seen[id(tree)] = copy.copy(tree)
         for key, item in enumerate(tree) if isinstance(tree, list) else tree.items():
             if (new := copy_containers(item, fn, seen)) is not item:
-                spare[key] = new
+                duplicate[key] = new
     return seen[id(tree)]

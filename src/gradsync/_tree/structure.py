@@ -38,9 +38,9 @@ class Structure(NamedTuple):
         if not self.mappings:
             return self.spec.unflatten(leaves)
         rest, outer = iter(leaves), list[Any]()
-        for position, kind, inner in self.mappings:
+        for position, cls, inner in self.mappings:
             outer.extend(itertools.islice(rest, position - len(outer)))
-            outer.append(_rebuild(kind, inner.unflatten(itertools.islice(rest, inner.size))))
+            outer.append(_rebuild(cls, inner.unflatten(itertools.islice(rest, inner.size))))
         return self.spec.unflatten([*outer, *rest])
 
 
@@ -57,7 +57,7 @@ def flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[l
 
 def _flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None) -> tuple[list[Any], Structure]:
     outer, spec = optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=NAMESPACE)
-    if not any(kind is not Tensor and issubclass(kind, Mapping) for kind in set(map(type, outer))):
+    if not any(cls is not Tensor and issubclass(cls, Mapping) for cls in set(map(type, outer))):
         return outer, Structure(spec)
     leaves, mappings = [], []
     for position, leaf in enumerate(outer):
@@ -108,11 +108,11 @@ def path_order(path: str) -> tuple[tuple[int, str], ...]:
     return tuple((len(part), part) if part.isdecimal() else (2**31, part) for part in path.split("."))
 
 
-def _rebuild(kind: type, items: dict[Any, Any]) -> Any:
-    """A mapping of type `kind`, or the plain dict where `kind` cannot be made from its items."""
+def _rebuild(cls: type, items: dict[Any, Any]) -> Any:
+    """A mapping of type `cls`, or the plain dict where `cls` cannot be made from its items."""
     for args, kwargs in (((items,), {}), ((), items)):
         try:
-            mapping = kind(*args, **kwargs)
+            mapping = cls(*args, **kwargs)
         except TypeError:
             continue
         if mapping.keys() == items.keys() and all(mapping[key] is item for key, item in items.items()):

@@ -74,7 +74,9 @@ def scalars_manifest(
     return Manifest(call, leaves, device=device, notes=notes, collectives=collectives)
 
 
-def meet(channel: Channel, call: str, leaves: Mapping[str, str], fingerprints: dict[str, str]) -> None:
+def barrier_and_compare(
+    channel: Channel, call: str, leaves: Mapping[str, str], fingerprints: dict[str, str]
+) -> None:
     """Wait for every rank, and raise unless all have this call, these leaves and these fingerprints."""
     manifest = scalars_manifest(call, leaves, {}, 0, torch.float32, channel.wire_device())
     Exchange(channel, manifest, fingerprints=fingerprints).finish()

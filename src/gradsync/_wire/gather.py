@@ -2,7 +2,7 @@
 
 Each begins with a small exchange on the host, whose layout does not depend on the numbers of rows, so new
 numbers need no handshake. Once it has shown that all ranks are in this call, the rows follow in one
-collective. Every rank's share of that has the same size: for each leaf, a block with room for the most rows.
+collective. Every rank sends a buffer of the same size: for each leaf, a block padded to the most rows.
 """
 
 import functools
@@ -20,13 +20,13 @@ _ALIGNMENT = 16  # Bytes, so that a block can be viewed as any dtype.
 
 
 class _Block:
-    """The room for one leaf in a rank's share. `shapes` has the leaf's shape on each rank."""
+    """The place of one leaf in a rank's buffer. `shapes` has the leaf's shape on each rank."""
 
     def __init__(self, shapes: list[list[int]], rank: int) -> None:
         self.own_shape = shapes[rank]
         self.rows = [shape[0] for shape in shapes]
         self.widths: dict[tuple[int, ...], list[int]] = {}
-        """Each shape of a row, and the ranks that have it. A rank with no rows has no say."""
+        """Each shape of a row, and the ranks that have it. A rank with no rows is ignored."""
         has_rows = any(self.rows)
         for sender, (rows, *width) in enumerate(shapes):
             if rows or not has_rows:
@@ -49,9 +49,9 @@ class _Block:
 
     def split(self, rows: Tensor) -> Tensor:
         """The transpose of `join`: one flat block for each rank."""
-        room = len(self.rows) * self.shape[0]
-        if len(rows) < room:
-            rows = rows.new_zeros(room, *self.shape[1:]).index_copy_(0, self._in_use(rows.device), rows)
+        padded = len(self.rows) * self.shape[0]
+        if len(rows) < padded:
+            rows = rows.new_zeros(padded, *self.shape[1:]).index_copy_(0, self._in_use(rows.device), rows)
         return rows.reshape(len(self.rows), self.numel)
 
     def _in_use(self, device: torch.device) -> Tensor:
@@ -68,18 +68,18 @@ def gather_rows(
     for table, x in zip(tables, tensors, strict=True):
         table[channel.rank] = torch.tensor(x.shape, device="cpu")
     with channel.reserved():
-        header = _announce(collective, tensors, tables, flags)
+        header = _exchange_shapes(collective, tensors, tables, flags)
         blocks = [_Block(table.tolist(), channel.rank) for table in header.tensors]
         for name, block, x in zip(collective.names, blocks, tensors, strict=True):
             _check_widths(name, block, x.dtype, pad)
-        share, rooms = _packed(blocks, tensors, pad, collective.device)
-        shares = channel.start_all_gather(share).wait() if len(share) else share.view(channel.size, 0)
+        own, block_bytes = _packed(blocks, tensors, pad, collective.device)
+        received = channel.start_all_gather(own).wait() if len(own) else own.view(channel.size, 0)
 
     results = [
-        block.join(room.view(x.dtype)[:, : block.numel]).to(x.device)
+        block.join(memory.view(x.dtype)[:, : block.numel]).to(x.device)
         if block.numel
         else torch.empty(sum(block.rows), *block.shape[1:], dtype=x.dtype, device=x.device)
-        for block, x, room in zip(blocks, tensors, shares.split_with_sizes(rooms, 1), strict=True)
+        for block, x, memory in zip(blocks, tensors, received.split_with_sizes(block_bytes, 1), strict=True)
     ]
     vjp = functools.partial(_scatter_rows, blocks=dict(zip(collective.names, blocks, strict=True)))
     return Reply(results, header.flags, _gather_derivatives, vjp)
@@ -91,17 +91,17 @@ _gather_derivatives = functools.partial(gather_rows, pad=0)
 def _packed(
     blocks: Sequence[_Block], tensors: Sequence[Tensor], pad: float | None, device: torch.device
 ) -> tuple[Tensor, list[int]]:
-    """This rank's share as bytes, and how many of them each block takes."""
+    """This rank's buffer as bytes, and how many of them each block takes."""
     lengths = [block.numel * x.element_size() for block, x in zip(blocks, tensors, strict=True)]
-    rooms = [length + -length % _ALIGNMENT for length in lengths]
-    share = torch.zeros(sum(rooms), dtype=torch.uint8, device=device)
-    for block, x, room in zip(blocks, tensors, share.split_with_sizes(rooms), strict=True):
+    block_bytes = [length + -length % _ALIGNMENT for length in lengths]
+    own = torch.zeros(sum(block_bytes), dtype=torch.uint8, device=device)
+    for block, x, memory in zip(blocks, tensors, own.split_with_sizes(block_bytes), strict=True):
         if block.numel:
-            slot = room.view(x.dtype)[: block.numel].view(block.shape)
+            slot = memory.view(x.dtype)[: block.numel].view(block.shape)
             if pad and len(block.widths) > 1:
                 slot.fill_(pad)
             block.own_part(slot).copy_(x.to_dense())
-    return share, rooms
+    return own, block_bytes
 
 
 def _scatter_rows(
@@ -117,19 +117,19 @@ def _scatter_rows(
     parts = [torch.view_as_real(x.resolve_conj()).flatten(1) if x.is_complex() else x for x in parts]
     flat = torch.cat([part.to(collective.device, dtype) for part in parts], 1).flatten()
     with collective.channel.reserved():
-        header = _announce(collective, tensors, [], flags)
-        share = collective.channel.start_reduce_scatter(flat).wait() if len(flat) else flat
+        header = _exchange_shapes(collective, tensors, [], flags)
+        own = collective.channel.start_reduce_scatter(flat).wait() if len(flat) else flat
 
     results = []
     for block, x, part in zip(
-        chosen, tensors, share.split_with_sizes([p.shape[1] for p in parts]), strict=True
+        chosen, tensors, own.split_with_sizes([p.shape[1] for p in parts]), strict=True
     ):
         values = torch.complex(part[::2], part[1::2]) if x.is_complex() else part
         results.append(block.own_part(values.view(block.shape)).to(x.device, x.dtype))
     return Reply(results, header.flags, functools.partial(_scatter_rows, blocks=blocks), _gather_derivatives)
 
 
-def _announce(
+def _exchange_shapes(
     collective: Collective, tensors: Sequence[Tensor], tables: Sequence[Tensor], flags: Sequence[bool]
 ) -> Reply:
     """Sum `tables` and `flags` on the host, and raise unless all ranks are about to send such `tensors`."""
