@@ -13,22 +13,28 @@ from rows import ROWS
 from timing import seconds_a_step
 
 import gradsync as gs
+from gradsync._autodiff import forward_run
 from gradsync._guard import channel
-from gradsync._optim import optimizer
 from gradsync._wire import grad_buffer
 
+REST = "All else"
 STAGES = {
-    "Forward pass": [(models, "next_token_loss"), (models, "squared_error")],
+    "Forward pass": [
+        (models, "next_token_loss"),
+        (models, "squared_error"),
+        (torch.nn.Sequential, "forward"),
+    ],
     "Backward pass": [(torch.autograd, "grad")],
     "`torch.func.vjp` itself": [(torch.func, "vjp")],
+    "`apply` and its checks": [(gs.Apply, "_call")],
     "Adding to the buffer": [(grad_buffer.GradBuffer, "add")],
     "All-reduce, with the wait for the peer": [
         (channel.Channel, "start_all_reduce"),
         (channel.Pending, "wait"),
     ],
-    "`opt.step`": [(optimizer.Optimizer, "step")],
+    "`opt.step`": [(gs.Optimizer, "step")],
+    REST: [(forward_run.ForwardRun, "_forward")],  # It runs inside vjp, but is no part of it.
 }
-REST = "All else"
 
 
 class Clock:
@@ -65,7 +71,7 @@ def profile(row, clock, device, seconds):
     for _ in range(steps):
         step()
     clock.tick()
-    return gs.all_mean({stage: 1000 * clock.seconds[stage] / steps for stage in (*STAGES, REST)})
+    return gs.all_mean({stage: 1000 * clock.seconds[stage] / steps for stage in STAGES})
 
 
 def main():

@@ -16,5 +16,5 @@ def test_the_suite_prints_its_table():
 def test_the_profile_finds_each_stage_of_a_step():
     table = run("../benchmarks/stages", "--seconds", "0", "adamw", ranks=2).stdout
     times = [line.split("|")[2].strip() for line in table.splitlines() if line.startswith("|")][2:]
-    assert len(times) == 7
+    assert len(times) == 8
     assert all(times)
