@@ -13,7 +13,9 @@ export OMP_NUM_THREADS ?= 1
 demo: $(VENV)/.examples
 	$(TORCHRUN) examples/two_losses.py
 
+# The tests start many processes, each of which would otherwise compile the sources where bytecode is not kept.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src tests examples benchmarks
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev

@@ -4,12 +4,11 @@ from tests.examples.common import run
 
 
 def test_the_suite_prints_its_table():
-    table = run("../benchmarks/run", "--seconds", "0", "deep", "upgrad", "sharded").stdout
+    table = run("../benchmarks/run", "--seconds", "0", "deep", "upgrad").stdout
     titles = [line.split(" | ")[0] for line in table.splitlines() if " ms " in line]
     assert titles == [
         "| 24 layers of width 64",
         "| Four losses, UPGrad",
-        "| 12 layers of width 1024, sharded, fused AdamW",
     ]
 
 

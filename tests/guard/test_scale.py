@@ -40,6 +40,7 @@ def footprint():
     gs.all_sum(0)
     keys = dist.group.WORLD.get_group_store().num_keys()
     gs.all_sum(0)  # A peer that had finished would add the key that says so.
+    sys._clear_type_cache()  # It keeps up to 4,096 of the attribute names that C code has looked up.
     with open("/proc/self/statm") as file:
         return sys.getallocatedblocks(), int(file.read().split()[1]) * 4096, keys
 

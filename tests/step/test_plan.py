@@ -81,6 +81,7 @@ def test_the_stages_of_a_step_are_named_in_the_profiler():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("engine", ["auto", "autograd"])
 def test_the_next_call_works_after_an_interrupt_at_any_line(engine):
     model, x = nn.Sequential(nn.Linear(3, 2), nn.Tanh()).double(), randn(4, 3)
     params, apply = gs.functional(model)

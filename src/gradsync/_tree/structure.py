@@ -102,10 +102,9 @@ def prefixes(path: str) -> tuple[str, ...]:
     return tuple(".".join(parts[:end]) for end in range(len(parts), -1, -1))
 
 
-@functools.lru_cache(maxsize=1024)
-def path_order(path: str) -> tuple[tuple[int, str], ...]:
+def path_order(path: str) -> list[tuple[int, str]]:
     """A sort key: alphabetical, except that positions sort as numbers, so `"2"` comes before `"10"`."""
-    return tuple((len(part), part) if part.isdecimal() else (2**31, part) for part in path.split("."))
+    return [(len(part), part) if part.isdecimal() else (2**31, part) for part in path.split(".")]
 
 
 def _rebuild(cls: type, items: dict[Any, Any]) -> Any:
