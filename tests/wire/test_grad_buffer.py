@@ -97,3 +97,16 @@ def test_a_large_model_allocates_one_buffer_and_spoils_no_earlier_result(engine)
         model.zero_grad()
         model(x).square().mean().backward()
         assert_exact(grads, module_grads(model))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_large_leaves_are_scaled_as_they_are_copied(ranks, is_sharded):
+    params, x = {"w": randn(301, 400), "idle": randn(200, 400), "b": randn(400)}, randn(6, 301)
+
+    def loss(p, x):
+        return (x @ p["w"] + p["b"]).sin().mean()
+
+    def work(world):
+        return gs.replicate(gs.grad(loss)(gs.distribute(params) if is_sharded else params, gs.shard(x)))
+
+    assert_exact(ranks(3, work), [plain_grad(lambda p: loss(p, x), params)] * 3)

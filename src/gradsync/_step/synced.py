@@ -45,6 +45,8 @@ class SyncedGradients:
     def __init__(self, call: Call, accumulator: Accumulator, channel: Channel, last: Kinds) -> None:
         self._call, self._accumulator, self._channel, self._last = call, accumulator, channel, last
         self._wire = call.wire_options(channel)
+        self._predivisor = channel.size if self._wire.device.type == "cpu" else 1
+        """Gradients are divided by this on their way in. Where the count equals it, that saves a pass."""
         self._plan: Plan
         self._state: StateTransfer | None = None
         self._weighting = Weighting((), {})
@@ -86,7 +88,7 @@ class SyncedGradients:
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
         factor = self._weighting.factors.get(kind, 1)
         if grads and (isinstance(factor, Tensor) or factor != 0):
-            self._buffer(kind if row == TOTAL else EVERY_KIND).add(bucket, grads, factor)
+            self._buffer(kind if row == TOTAL else EVERY_KIND).add(bucket, grads, factor / self._predivisor)
         if is_final and self.reduction is not None:
             self.reduction.complete(bucket)
 
@@ -124,7 +126,7 @@ class SyncedGradients:
                 [kind] = plan.trained if row == TOTAL else [plan.kinds[row]]
                 count = counts[kind]
             for total in buffer.sums(row):
-                average(total, count, call.scale, in_place=True)
+                average(total, count / self._predivisor, call.scale, in_place=True)
             rows[row] = buffer.gradients(row)
         if not all(own.used):  # Only now does the host need the flags.
             for (row, index), users in zip(leaves, summed.used.tolist(), strict=True):

@@ -99,9 +99,10 @@ class GradBuffer:
     ) -> list[Tensor]:
         _, inputs, layout, *_ = self.layout.buckets[number]
         slots = layout.views(memory)
-        layout.write(slots, list(map(grads.get, inputs)))
+        leaves = list(map(grads.get, inputs))
         if isinstance(factor, Tensor):  # A piece that counts nothing adds nothing, even if it has a NaN.
+            layout.write(slots, leaves)
             memory.mul_(factor).masked_fill_(factor == 0, 0)
-        elif factor != 1:
-            memory.mul_(factor)
+        else:
+            layout.write_scaled(memory, slots, leaves, factor)
         return slots

@@ -10,6 +10,8 @@ from torch import Tensor
 from gradsync._torch.foreach import copy_each, zero_each
 from gradsync._tree.leaves import Spec
 
+_LARGE_LEAF = 2**15  # From this many elements on, a CPU spends more on a second pass than on a Python call.
+
 
 class Layout:
     """Leaves side by side, each in its own memory order, so that a result can be a view.
@@ -41,6 +43,22 @@ class Layout:
         if len(given) < len(views):
             zero_each([view for view, leaf in zip(views, leaves, strict=True) if leaf is None])
         copy_each([view for view, _ in given], self.encode([leaf for _, leaf in given]))
+
+    def write_scaled(
+        self, flat: Tensor, views: list[Tensor], leaves: Sequence[Tensor | None], factor: float
+    ) -> None:
+        """Fill `flat`, whose slots are `views`, with `factor * leaves`."""
+        are_large = flat.is_cpu and self.dtypes == {flat.dtype} and self.size > _LARGE_LEAF * len(views)
+        if factor == 1 or not are_large:
+            self.write(views, leaves)
+            if factor != 1:
+                flat.mul_(factor)
+            return
+        for view, leaf in zip(views, leaves, strict=True):
+            if leaf is None:
+                view.zero_()
+            else:
+                torch.mul(self.encode([leaf])[0], factor, out=view)
 
     def read(self, views: list[Tensor]) -> list[Tensor]:
         """The leaves in `views`, uncopied where the dtype allows. Integers and bools come back as int64."""
