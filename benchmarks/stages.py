@@ -23,6 +23,7 @@ STAGES = {
         (models, "next_token_loss"),
         (models, "squared_error"),
         (torch.nn.Sequential, "forward"),
+        (models.LabelledTasks, "forward"),
     ],
     "Backward pass": [(torch.autograd, "grad")],
     "`torch.func.vjp` itself": [(torch.func, "vjp")],

@@ -13,6 +13,9 @@ from gradsync._torch.writes import undoing_writes
 def test_modes_that_were_entered_and_never_left_are_undone():
     restore = thread_state_restorer()
     torch._C._functorch._grad_increment_nesting()
+    torch._C._functorch._vmap_increment_nesting(2, "error")
+    torch._C._functorch._jvp_increment_nesting()
+    torch._C._functorch._func_increment_nesting(True)
     torch._C._autograd._saved_tensors_hooks_disable("not here", False)
     torch.set_grad_enabled(False)
     torch.autograd.set_multithreading_enabled(False)

@@ -4,6 +4,7 @@ That slows each operator down, so a transform watches only some runs: see `Engin
 """
 
 import contextlib
+import inspect
 import re
 import sys
 import threading
@@ -139,11 +140,20 @@ def storage_of(tensor: Tensor) -> Storage | None:
         return None
 
 
-def _function_arguments() -> Any:
-    """The arguments of the innermost call of `Function.apply` that is in progress, if any."""
-    code = vars(torch.autograd.Function)["apply"].__func__.__code__
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code)
-    return next((frame.f_locals["args"] for frame in frames), None)
+def _function_arguments() -> list[Any] | None:
+    """The arguments of the innermost `forward` of an `autograd.Function` that is in progress, if any."""
+    codes = {getattr(inspect.unwrap(cls.forward), "__code__", None) for cls in _function_classes()}
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code in codes:
+            names, rest, _, values = inspect.getargvalues(frame)
+            return [*map(values.get, names), *(values.get(rest, ()) if rest else ())]
+    return None
+
+
+def _function_classes(base: type[torch.autograd.Function] = torch.autograd.Function) -> Iterator[Any]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from _function_classes(cls)
 
 
 def _tensors_in(items: Iterable[Any]) -> list[Tensor]:

@@ -6,6 +6,12 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_ENDS_OF_TRANSFORMS = {
+    "Grad": "_grad_decrement_nesting",
+    "Jvp": "_jvp_decrement_nesting",
+    "Vmap": "_vmap_decrement_nesting",
+    "Functionalize": "_func_decrement_nesting",
+}
 
 
 def thread_state_restorer() -> Callable[[], None]:
@@ -20,7 +26,9 @@ def thread_state_restorer() -> Callable[[], None]:
     refusal = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
 
     def restore() -> None:
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        while _C._functorch.get_dynamic_layer_stack_depth() > depth:
+            transform = _C._functorch.peek_interpreter_stack().key().name
+            getattr(_C._functorch, _ENDS_OF_TRANSFORMS[transform])()
         while _C._len_torch_function_stack() > modes:
             _C._pop_torch_function_stack()
         _C._set_torch_function_state(torch_function)

@@ -49,6 +49,8 @@ class Mean:
         """The summed loss."""
         if self._is_total:
             return self._given
+        if isinstance(self._given, Tensor):  # Not every version of dynamo can trace the flattening of a tree.
+            return self._given * self.count
         return map_leaves(lambda mean: None if mean is None else mean * self.count, self._given)
 
     def __repr__(self) -> str:
