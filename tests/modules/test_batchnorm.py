@@ -313,7 +313,7 @@ def test_what_would_stay_unsynced_is_refused():
         gs.sync_batchnorm(nn.Sequential(ByHand(3)))(torch.ones(2, 3))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_bad_arguments_are_refused():
     with refused("TorchScript"):
         gs.sync_batchnorm(torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))))
@@ -339,7 +339,9 @@ def test_forward_mode_equals_one_process(ranks):
     def work(world):
         model = gs.sync_batchnorm(network(track_running_stats=False))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # torch scripts its forward-mode formulas.
+            warnings.filterwarnings(
+                "ignore", ".*torch.jit.script"
+            )  # torch scripts its forward-mode formulas.
             _, slope = torch.func.jvp(model, *((rows_of(v, (4, 1, 3), world.rank),) for v in (x, tangent)))
         return slope.detach()
 
@@ -428,7 +430,9 @@ def test_a_hessian_vector_product_by_forward_mode(ranks):
             return torch.func.functional_call(model, params, x).square().sum()
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # torch scripts its forward-mode formulas.
+            warnings.filterwarnings(
+                "ignore", ".*torch.jit.script"
+            )  # torch scripts its forward-mode formulas.
             return torch.func.jvp(torch.func.grad(loss), (params,), (vector,))[1]
 
     def work(world):

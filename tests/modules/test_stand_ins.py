@@ -64,6 +64,7 @@ def test_an_alias_of_a_stand_in_is_not_registered_with_the_module(engine):
 
 
 def test_a_compiled_submodule_is_not_compiled_again_on_every_step():
+    torch.compiler.reset()  # Dynamo remembers the wrapper of compiled modules from other tests.
     graphs, layer = [], nn.Sequential(nn.Linear(3, 1, bias=False)).double()
     model = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     params, apply = gs.functional(model)

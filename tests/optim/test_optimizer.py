@@ -253,9 +253,9 @@ def test_a_steady_fused_step_with_clipping_runs_no_more_operators_than_torchs_lo
     opt, theirs = gs.optimizer(optim.AdamW, fused=True), optim.AdamW(model.parameters(), fused=True)
     params, state = opt.step(params, grads, opt.init(params))
     theirs.step()
-    with torch.profiler.profile() as ours_ran:
+    with torch.profiler.profile(acc_events=True) as ours_ran:
         opt.step(params, gs.clip_by_global_norm(grads, 1), state, donate=True)
-    with torch.profiler.profile() as theirs_ran:
+    with torch.profiler.profile(acc_events=True) as theirs_ran:
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         theirs.step()
     assert len(ours_ran.events()) <= len(theirs_ran.events())
