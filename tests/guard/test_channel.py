@@ -22,7 +22,7 @@ def exchange(channel, length=6, fails_after=None):
     collectives = (
         ("reduce_scatter", length, torch.float32),
         ("all_gather", 2, torch.int16),
-        ("all_reduce", checksums.SIZE, torch.float32),
+        ("all_reduce", checksums.CHECKSUM_SIZE, torch.float32),
     )
     manifest = Manifest("a step", {}, device=torch.device("cpu"), collectives=collectives)
     checksum = channel.begin(manifest, checksums.ReplicatedValues(), None)

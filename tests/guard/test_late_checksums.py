@@ -122,8 +122,8 @@ def test_the_report_of_a_late_checksum_reads_nothing_from_the_device():
     constants = {"weight": on_device[0], "scale": torch.tensor(2.0)}
     replicated = checksum.ReplicatedValues({}, constants, ["w"], [on_device])
     late = checksum.StepChecksum(1, 0, replicated, 0, on_device.device)
-    late.receive(torch.ones(checksum.SIZE, device="meta"), 2)
-    arrived = [0] * checksum.SIZE + [7] + [0] * 15 + [0.5, 0.0, 2.0, 0.0]
+    late.receive(torch.ones(checksum.CHECKSUM_SIZE, device="meta"), 2)
+    arrived = [0] * checksum.CHECKSUM_SIZE + [7] + [0] * 15 + [0.5, 0.0, 2.0, 0.0]
     with mock.patch.object(checksum.HostCopy, "read", return_value=arrived):
         assert not late.holds()
     assert late.report()["options"] == {"weight": "tensor(0.5)", "scale": "tensor(2.0)"}
@@ -141,7 +141,7 @@ def test_a_checksum_puts_no_float64_on_the_device_and_makes_no_blocking_copy(con
                     assert (kwargs or {}).get("non_blocking"), op
             return result
 
-    leaf, slot = torch.ones(3, device="meta"), torch.ones(checksum.SIZE, device="meta")
+    leaf, slot = torch.ones(3, device="meta"), torch.ones(checksum.CHECKSUM_SIZE, device="meta")
     constants = {"weight": torch.ones((), device=constants_on), "scale": torch.ones((), dtype=torch.float64)}
     with Strict():
         made = checksum.StepChecksum(

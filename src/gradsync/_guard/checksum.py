@@ -23,7 +23,7 @@ from gradsync._tree.scalars import Scalar, is_free_to_read, vector
 _SAMPLES = 3  # Replicated leaves checked on each step.
 _WINDOW = 8192  # Elements checked in each of them.
 _HEADER = 7
-SIZE = _HEADER + 16 * (_SAMPLES + 2)  # One more sum for a mask, and one for the constants.
+CHECKSUM_SIZE = _HEADER + 16 * (_SAMPLES + 2)  # One more sum for a mask, and one for the constants.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _SQUARES = bytes(byte * byte % 251 for byte in range(256))
 _CPU = torch.device("cpu")
@@ -119,8 +119,8 @@ class StepChecksum:
         assert self._copy is not None
         numbers, size = self._copy.read(), self._size
         if self._on_device:
-            self._adopt(numbers[SIZE:])
-        return numbers[:SIZE] == [byte * size for byte in self._row()]
+            self._adopt(numbers[CHECKSUM_SIZE:])
+        return numbers[:CHECKSUM_SIZE] == [byte * size for byte in self._row()]
 
     def report(self) -> dict[str, Any]:
         """What went into the checksum, by part and subject. Before `holds`, this waits for the device."""
@@ -139,7 +139,7 @@ class StepChecksum:
         }
 
     def _row(self) -> bytes:
-        return (self._header + self._sums + self._sums.translate(_SQUARES)).ljust(SIZE, b"\0")
+        return (self._header + self._sums + self._sums.translate(_SQUARES)).ljust(CHECKSUM_SIZE, b"\0")
 
     def _adopt(self, numbers: list[float]) -> None:
         """Replace `_on_device` by its `numbers`, which have reached the host."""

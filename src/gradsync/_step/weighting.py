@@ -14,7 +14,8 @@ With `N` for the global count of a kind, `M` for the count of this piece on all 
     a collective in the loss        as above        n R / M    M / R    as above         as above
 
 A collective mixes the ranks' gradients during the pass, so the factor must then be the same on every rank. A
-compiled graph cannot pause for the global counts, and is treated as micro-batches are.
+compiled graph cannot pause for the global counts, and is treated as micro-batches are. On a CPU, the factor
+and the final divisor are both divided by `R`, which often saves the final division.
 """
 
 from collections.abc import Mapping, Sequence

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import torch
 
+from gradsync._guard.checksum import CHECKSUM_SIZE
 from gradsync._guard.manifest import Manifest
 from gradsync._tree.distributed import Placement
 from gradsync._tree.leaves import Spec, widest_real
 from gradsync._tree.signature import Signature
-from gradsync._wire.exchange import CHECKSUM_SIZE
 from gradsync._wire.layout import Layout, ShardedLayout
 
 # Small buckets let the first message leave early, and large ones keep a fast network busy.

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from gradsync._guard.channel import Channel, Pending
-from gradsync._guard.checksum import SIZE, ReplicatedValues
+from gradsync._guard.checksum import CHECKSUM_SIZE, ReplicatedValues
 from gradsync._guard.manifest import Manifest
 from gradsync._torch.profiler import named_range
 from gradsync._tree.scalars import Scalar, vector
 
-CHECKSUM_SIZE = SIZE
 _NOTHING_REPLICATED = ReplicatedValues()
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from gradsync._guard.channel import Channel
+from gradsync._guard.checksum import CHECKSUM_SIZE
 from gradsync._guard.manifest import Manifest
 from gradsync._tree.leaves import Spec
-from gradsync._wire.exchange import CHECKSUM_SIZE, Exchange
+from gradsync._wire.exchange import Exchange
 from gradsync._wire.layout import padded
 
 _LARGE_BYTES = 2**20  # A leaf of this size travels alone, so that it arrives where it will stay.

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradsync._guard.channel import Channel
-from gradsync._guard.checksum import ReplicatedValues
+from gradsync._guard.checksum import CHECKSUM_SIZE, ReplicatedValues
 from gradsync._guard.manifest import Manifest
 from gradsync._transport.memory import allocate
 from gradsync._tree.leaves import Spec, widest_real
-from gradsync._wire.exchange import CHECKSUM_SIZE, Exchange
+from gradsync._wire.exchange import Exchange
 from gradsync._wire.layout import Layout
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
