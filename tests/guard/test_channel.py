@@ -57,7 +57,6 @@ def test_collectives_in_flight_together(ranks, size, native):
             ]
         results = [each.wait() for each in reversed(pending)]
         assert results[0] is flat
-        assert all(each.is_done() for each in pending)
         return [result.tolist() for result in results]
 
     total = [index * size * (size + 1) / 2 for index in range(2 * size)]
@@ -72,8 +71,7 @@ def test_a_reduce_scatter_does_not_block_and_lets_go_of_its_input(ranks):
         if world.rank:
             store.wait(["looked"])
         pending, memory = channel.start_reduce_scatter(flat), weakref.ref(flat.untyped_storage())
-        assert world.rank or not pending.is_done()
-        store.set("looked", "")
+        store.set("looked", "")  # Rank 1 starts only now, so a start that blocks never gets here.
         del flat
         pending.wait()
         deadline = time.monotonic() + 10

@@ -1,4 +1,4 @@
-"""Choosing the engine by trying torch.func first.
+"""Choosing the engine for a run of a loss function.
 
 [Note: engine="auto"]
 
@@ -20,11 +20,23 @@ from gradsync._autodiff.forward_run import ForwardRun, Task
 from gradsync._autodiff.history import EngineHistory
 from gradsync._autodiff.refusals import reason_to_leave_func, refusing_torch_collectives
 from gradsync._autodiff.rollback import Rollback
+from gradsync._autodiff.scope import active_scopes, is_nested
 from gradsync._torch.autograd import next_node_number, node_number, write_counts
 from gradsync._torch.func import is_wrapper
 
 
-def run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> ForwardRun:
+def run_forward(task: Task, history: EngineHistory) -> ForwardRun:
+    """Run `task` under the engine that suits it."""
+    is_outermost = not is_nested()
+    is_watched = is_outermost and history.should_watch()
+    if history.is_automatic and history.engine == "func" and is_outermost:
+        return _run_with_fallback(task, history, is_watched)
+    # Inside another transform, "autograd" follows the engine around it.
+    engine = "autograd" if history.is_automatic and active_scopes() else history.engine
+    return ForwardRun(task, history, engine, is_watched, CollectiveLog())
+
+
+def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> ForwardRun:
     """Run `task` under torch.func, or failing that under plain autograd."""
     log, rollback = CollectiveLog(), Rollback()
     rollback.keep_torch_generators(task.inputs[0].device)

@@ -60,7 +60,13 @@ class Task(NamedTuple):
 
 
 class ForwardRun:
-    """One run of fn under one engine. Its scope stays open until `exits` is closed."""
+    """One run of fn under one engine. The backward passes must follow, inside `differentiating`."""
+
+    result: Any
+    inputs: list[Tensor]
+    """The tracked stand-ins that fn was given."""
+    extra_targets: Sequence[GradientEdge] = ()
+    """Extra targets for every pass, which force custom Functions to run so that they can be checked."""
 
     def __init__(
         self,
@@ -75,6 +81,7 @@ class ForwardRun:
         self._task, self._history, self._log = task, history, log
         self._may_refuse = keep_module is not None
         self.keeps_graph = is_differentiated()
+        """Whether an enclosing transform may differentiate the results."""
         self.create_graph = self.keeps_graph and torch.is_grad_enabled()
         self.warnings: list[str] = []
         self.scope = Scope(task.piece)
@@ -86,7 +93,7 @@ class ForwardRun:
             exits.enter_context(self.scope)
             self._record(engine)
             self._inspect()
-            self.exits = exits.pop_all()
+            self._exits = exits.pop_all()
 
     def _record(self, engine: Engine) -> None:
         task, device = self._task, self._task.inputs[0].device
@@ -102,7 +109,7 @@ class ForwardRun:
                 around.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self._watch is not None:
                 around.enter_context(strict_checkpoints())
-            self.tracked, self.result = record(self._forward, inputs, engine, self.keeps_graph)
+            self.inputs, self.result = record(self._forward, inputs, engine, self.keeps_graph)
         self._size = next_node_number() - self.scope.first_node
         check_unwritten(task.inputs, writes, task.params)
 
@@ -143,26 +150,31 @@ class ForwardRun:
         # Under torch.func an audit is free, so it always runs, and a fallback must not weaken that.
         is_due = self._is_new or task.must_audit or self.scope.level or self._history.is_automatic
         if is_due and not self.keeps_graph:
-            audit(self.scope, self._losses, self.tracked, task.params)
+            audit(self.scope, self._losses, self.inputs, task.params)
         if (watch := self._watch) is not None:
             check_direct_use(watch.parameters_used)
             self.warnings += findings.parameter_writes(watch, task.inputs, task.params.names)
-            self.warnings += findings.hidden_parameters(watch, self.tracked, task.params.names, self._losses)
+            self.warnings += findings.hidden_parameters(watch, self.inputs, task.params.names, self._losses)
             self.warnings += findings.threaded_tags(watch, self.scope)
 
     @contextlib.contextmanager
-    def checked(self) -> Iterator[Sequence[GradientEdge]]:
-        """Enclose the backward passes with the checks of a new graph, and give the warnings after them."""
+    def differentiating(self) -> Iterator[None]:
+        """Enclose the backward passes, with the checks of a new graph. The scope ends with them."""
+        task = self._task
+        with advising(), self._exits:
+            if self._is_new:
+                with (
+                    refusing_reentry(self.scope, self._nodes, self.inputs, task.params) as self.extra_targets,
+                    finding_injections(self._nodes, task.is_scaled, self.warnings),
+                ):
+                    yield
+                self._history.note_passed(self._graph)
+            else:
+                yield
+            self._give_warnings()
+
+    def _give_warnings(self) -> None:
         task, history = self._task, self._history
-        if self._is_new:
-            with (
-                refusing_reentry(self.scope, self._nodes, self.tracked, task.params) as extra_targets,
-                finding_injections(self._nodes, task.is_scaled, self.warnings),
-            ):
-                yield extra_targets
-            history.note_passed(self._graph)
-        else:
-            yield ()
         if self._watch is not None:
             history.note_watched()
             batch = Rollback()

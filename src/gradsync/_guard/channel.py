@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradsync._errors import GradSyncError, UsageError
-from gradsync._guard.checksum import ReplicatedValues, StepChecksum
+from gradsync._guard.checksum import NOTHING_REPLICATED, ReplicatedValues, StepChecksum
 from gradsync._guard.handshake import Notes
 from gradsync._guard.lost_ranks import give_up_after_interrupt
 from gradsync._guard.manifest import Manifest, digest
@@ -23,7 +23,6 @@ from gradsync._torch.sequence import sequence_number
 from gradsync._transport.transport import Transfer, Transport
 
 _CPU = torch.device("cpu")
-_NOTHING_REPLICATED = ReplicatedValues()
 
 
 class Pending:
@@ -32,10 +31,6 @@ class Pending:
     def __init__(self, transfer: Transfer, wait: Callable[[Transfer], None]) -> None:
         self._state: Transfer | Tensor = transfer
         self._wait = wait
-
-    def is_done(self) -> bool:
-        """Whether `wait` would return at once. This never blocks."""
-        return not isinstance(self._state, Transfer) or self._state.is_done()
 
     def wait(self) -> Tensor:
         """The result, or a `RankLostError`. From here on this object holds no other tensor."""
@@ -119,9 +114,7 @@ class Channel:
         waits, and compares those.
         """
         if not self._has_peers:
-            return StepChecksum(
-                0, 0, replicated if self.size > 1 else _NOTHING_REPLICATED, 0, manifest.device
-            )
+            return StepChecksum(0, 0, replicated if self.size > 1 else NOTHING_REPLICATED, 0, manifest.device)
         self._reserve()
         try:
             self._recover()

@@ -49,6 +49,9 @@ class ReplicatedValues(NamedTuple):
         }
 
 
+NOTHING_REPLICATED = ReplicatedValues()
+
+
 def fingerprint(tensor: Tensor) -> str:
     """A hash of a tensor's bits, in their logical order."""
     data = bytearray(tensor.numel() * tensor.element_size())

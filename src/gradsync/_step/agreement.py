@@ -1,8 +1,7 @@
 """What the ranks settle before they sum their gradients: which losses there are, and the counts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from gradsync._collectives.averaging import split_count
 from gradsync._guard.channel import Channel
 from gradsync._guard.manifest import Manifest
 from gradsync._step.accumulator import Accumulator
@@ -36,13 +35,5 @@ def agreed_kinds(
 
 def total_counts(plan: Plan, counts: Mapping[str, Scalar], channel: Channel) -> dict[str, Scalar]:
     """Each kind's count over all ranks, in one all-reduce of a few numbers."""
-    summed = Exchange(channel, plan.counts_manifest).finish(scalars=count_parts(plan, counts))
-    return joined_counts(plan, entries(summed))
-
-
-def count_parts(plan: Plan, counts: Mapping[str, Scalar]) -> list[Scalar]:
-    return [part for kind in plan.counted for part in split_count(counts.get(kind, 0))]
-
-
-def joined_counts(plan: Plan, parts: Sequence[Scalar]) -> dict[str, Scalar]:
-    return {kind: high + low for kind, high, low in zip(plan.counted, parts[::2], parts[1::2], strict=True)}
+    summed = Exchange(channel, plan.counts_manifest).finish(scalars=plan.scalars.pack_counts(counts))
+    return plan.scalars.unpack_counts(entries(summed))

@@ -16,9 +16,7 @@ from gradsync._step.call import Call
 from gradsync._step.forward import Forward
 from gradsync._step.loss_options import Mask
 from gradsync._step.plan import PassPlan
-from gradsync._step.weighting import (
-    Weighting,
-)
+from gradsync._step.weighting import Weighting
 from gradsync._torch.profiler import named_range
 from gradsync._tree.masks import masked
 from gradsync._tree.scalars import Scalar
@@ -40,20 +38,20 @@ class GradientSink(Protocol):
 
 def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: GradientSink) -> None:
     """Give `sink` the gradients of one piece."""
-    recorded = forward.recording
-    if recorded is None:
+    run = forward.run
+    if run is None:
         for (row, kind), grads in forward.gradients.items():
             for bucket, members in sink.buckets(row).items():
                 sink.add(row, kind, False, bucket, {i: grads[i] for i in members if i in grads})
         return
     passes = eager_passes(call, forward, weighting)
-    run_passes(passes, recorded.inputs, call.bound.mask, sink, recorded.extra_targets, recorded.create_graph)
+    run_passes(passes, run.inputs, call.bound.mask, sink, run.extra_targets, run.create_graph)
 
 
 def eager_passes(call: Call, forward: Forward, weighting: Weighting) -> list[tuple[PassPlan, Pass]]:
     """The passes over a recorded forward pass. A loss that counts nothing starts none, so no NaN spreads."""
-    assert forward.recording is not None
-    losses, tracked = forward.losses, forward.recording.result[0].values
+    assert forward.run is not None
+    losses, tracked = forward.losses, forward.run.result[0].values
     starts = {}
     for name, kind in losses.kinds.items():
         loss, count = tracked[name], weighting.counts.get(kind, 0)
@@ -62,7 +60,7 @@ def eager_passes(call: Call, forward: Forward, weighting: Weighting) -> list[tup
         if isinstance(count, Tensor) or count != 0 or _may_be_awaited(loss, forward):
             seed = call.seed(name) * weighting.shares.get(kind, 1)
             starts[name] = loss, average(seed, count) if kind in losses.summed else seed
-    return split_passes(weighting.passes, starts, forward.recording.scope)
+    return split_passes(weighting.passes, starts, forward.run.scope)
 
 
 def _may_be_awaited(loss: Tensor, forward: Forward) -> bool:

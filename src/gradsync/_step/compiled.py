@@ -39,9 +39,7 @@ from gradsync._step.gradient_graph import (
 )
 from gradsync._step.local import LeafSums
 from gradsync._step.losses import PLAIN, parse
-from gradsync._step.weighting import (
-    Weighting,
-)
+from gradsync._step.weighting import Weighting
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import compile_graph, compiler_settings
 from gradsync._torch.profiler import named_range
@@ -95,8 +93,8 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
         run_eagerly(*call.with_copies(piece), state) as forward,
     ):
         call.loss_options.check(forward.losses.kinds)
-        assert forward.recording is not None
-        losses = forward.recording.result[0]
+        assert forward.run is not None
+        losses = forward.run.result[0]
         if forward.has_user_collectives and not call.plan(losses.kinds).trained <= {PLAIN}:
             raise UsageError(
                 "A gs.Mean cannot be compiled with a collective of torch.distributed in fn, since its count "

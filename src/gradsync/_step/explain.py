@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from gradsync._step.losses import LONE
 from gradsync._step.options import StepConfig
 from gradsync._step.weighting import (
     Weighting,
+    can_merge_passes,
     needs_global_counts,
     overlap_obstacle,
     read_on_host,
@@ -44,13 +44,12 @@ class Explanation:
     passes: int
     wire_bytes: int
     _table: Table
-    _notes: list[str]
 
     def __repr__(self) -> str:
-        return "\n".join([self._table.text(), *self._notes])
+        return self._table.text()
 
     def _repr_html_(self) -> str:
-        return f"{self._table.html()}<p>{'<br>'.join(map(html.escape, self._notes))}</p>"
+        return self._table.html()
 
 
 class _Reached:
@@ -87,10 +86,11 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             if not options.differentiates:
                 continue
             plan, counts = call.plan(forward.losses.kinds), read_on_host(forward.losses.counts)
-            as_run = forward._replace(recording=None) if options.compile else forward
+            as_run = forward._replace(run=None) if options.compile else forward
             count_exchanges += needs_global_counts(plan, as_run, piece)
-            is_merged = piece.number is None and not options.compile
-            planned = Weighting(plan.passes if is_merged else plan.passes_by_count, counts)
+            planned = Weighting(
+                plan.passes if can_merge_passes(as_run, piece) else plan.passes_by_count, counts
+            )
             for _, backward in eager_passes(call, forward, planned):
                 passes, short_passes = passes + 1, short_passes + len(backward.short_passes)
             obstacle = overlap_obstacle(plan, as_run, piece)
@@ -115,8 +115,8 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     rows = [
         _row(call, name, kind, accumulator.tags, reached, paths) for name, kind in accumulator.kinds.items()
     ]
-    table = Table(title, ["loss", "kind", "weight", "stops", "mask keeps", "reaches"], rows, labels=6)
-    return Explanation(reached, unreached, passes, size, table, notes)
+    table = Table(title, ["loss", "kind", "weight", "stops", "mask keeps", "reaches"], rows, 6, notes)
+    return Explanation(reached, unreached, passes, size, table)
 
 
 def _row(

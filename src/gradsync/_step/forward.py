@@ -4,16 +4,19 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.forward_run import Task
-from gradsync._autodiff.recording import Recording, evaluating, recording
+from gradsync._autodiff.fallback import run_forward
+from gradsync._autodiff.forward_run import ForwardRun, Task
+from gradsync._autodiff.refusals import advising
 from gradsync._autodiff.release import release
+from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._step.call import Call, Piece, split_result
 from gradsync._step.losses import Losses, parse
-from gradsync._torch.func import without_dead_wrappers
+from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.profiler import named_range
 from gradsync._tree.scalars import Scalar, on_host
 from gradsync._tree.structure import Tree, map_tensors
@@ -31,8 +34,8 @@ class Forward(NamedTuple):
     """Whether its backward passes cross a collective of gradsync's."""
     has_user_collectives: bool = False
     """Whether `fn` called `torch.distributed` itself, which may be differentiable too."""
-    recording: Recording | None = None
-    """The graph of an eager pass."""
+    run: ForwardRun | None = None
+    """The eager run, which has the graph."""
     gradients: Mapping[tuple[str, str], Mapping[int, Tensor]] = {}
     """What a compiled graph has already computed instead, by row and kind."""
 
@@ -42,22 +45,23 @@ class Forward(NamedTuple):
 
     @property
     def is_compiled(self) -> bool:
-        return self.recording is None
+        return self.run is None
 
 
 @contextlib.contextmanager
 def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     """Run `fn` on one piece. The backward passes belong inside the `with` block."""
 
-    def run(inputs: Sequence[Tensor]) -> tuple[Losses, Tree, Tree]:
+    def call_fn(inputs: Sequence[Tensor]) -> tuple[Losses, Tree, Tree]:
         args, kwargs = call.arguments(inputs, state, piece)
         with named_range("forward", call.options.call):
             losses, new_state, aux = split_result(call.fn(*args, **kwargs), call.options)
         return parse(losses, piece.weight), new_state, aux
 
     if not call.options.differentiates:
-        with evaluating(piece.number) as scope:
-            losses, _, aux = run([])
+        with advising(is_evaluating=True), Scope(piece.number) as scope, torch.no_grad():
+            scope.level = func_level()
+            losses, _, aux = call_fn([])
             tags = scope.state(Tags).produced
         yield Forward(losses.map(_released), None, release(aux), tags)
         return
@@ -76,7 +80,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         }
 
     task = Task(
-        run,
+        call_fn,
         trained,
         call.inputs,
         call.params,
@@ -89,9 +93,10 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         must_audit=call.is_first,
     )
     before = call.user_collectives()
-    with recording(task, call.planner.engines) as recorded:
-        losses, new_state, aux = recorded.result
-        keep, scope = recorded.is_differentiated, recorded.scope
+    run = run_forward(task, call.planner.engines)
+    with run.differentiating():
+        losses, new_state, aux = run.result
+        keep, scope = run.keeps_graph, run.scope
         yield Forward(
             losses.map(without_dead_wrappers) if keep or released is None else released,
             map_tensors(without_dead_wrappers, new_state) if keep else release(new_state),
@@ -99,7 +104,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             scope.state(Tags).produced,
             scope.state(CollectiveChain).has_collectives,
             call.user_collectives() != before,
-            recorded,
+            run,
         )
 
 

@@ -14,11 +14,7 @@ from gradsync._step.accumulator import Accumulator, Result, as_value
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
 from gradsync._step.state_rules import reductions_of
-from gradsync._step.weighting import (
-    Weighting,
-    by_own_counts,
-    read_on_host,
-)
+from gradsync._step.weighting import Weighting, by_local_counts, read_on_host
 from gradsync._tree.leaves import Spec, memory_order, widened
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import flatten
@@ -70,13 +66,8 @@ class LocalGradients(LeafSums):
         counts = {kind: self._call.as_scalar(count) for kind, count in forward.losses.counts.items()}
         if forward.has_own_collectives or self._call.options.unused == "none":
             counts = read_on_host(counts)
-        are_known = not any(isinstance(count, Tensor) for count in counts.values())
-        if forward.has_own_collectives:  # It mixes the ranks' gradients, so each count must be in its seed.
-            weighting = Weighting(plan.passes_by_count, counts, shares=counts)
-        elif piece.number is None and not forward.is_compiled and are_known:
-            weighting, self._are_means = Weighting(plan.passes, counts), True
-        else:
-            weighting = by_own_counts(plan, counts)
+        weighting = by_local_counts(plan, forward, piece, counts)
+        self._are_means = not (weighting.shares or weighting.factors)
         self.factors = weighting.factors
         return weighting
 

@@ -22,6 +22,7 @@ from gradsync._step.local import LocalGradients
 from gradsync._step.losses import ALL_ABSENT, PLAIN, ResultShape, structure_for
 from gradsync._step.options import Options, StepConfig
 from gradsync._step.synced import SyncedGradients
+from gradsync._step.weighting import Weighting
 
 
 class Finished(NamedTuple):
@@ -97,14 +98,18 @@ def _run_piece(
         weighting = gradients.weigh(forward, piece)
         before = call.user_collectives()
         run_backward(call, forward, weighting, gradients)
-        is_weighed_late = not weighting.shares and any(plan.kind != PLAIN for plan in weighting.passes)
-        if is_weighed_late and call.user_collectives() != before:
-            call.planner.warn_once(
-                "backward collective",
-                "A hook or an autograd.Function ran a collective during the backward pass, and none during "
-                "the forward pass. It mixed the ranks' gradients before their counts had weighed them. Use "
-                "`gs.all_sum` or `gs.all_gather` in the loss, or return `total / gs.all_mean(count)`.",
-            )
+        if call.user_collectives() != before:
+            _warn_of_backward_collective(call, weighting)
+
+
+def _warn_of_backward_collective(call: Call, weighting: Weighting) -> None:
+    if not weighting.shares and any(planned.kind != PLAIN for planned in weighting.passes):
+        call.planner.warn_once(
+            "backward collective",
+            "A hook or an autograd.Function ran a collective during the backward pass, and none during the "
+            "forward pass. It mixed the ranks' gradients before their counts had weighed them. Use "
+            "`gs.all_sum` or `gs.all_gather` in the loss, or return `total / gs.all_mean(count)`.",
+        )
 
 
 def _check_place(options: Options) -> None:

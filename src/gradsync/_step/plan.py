@@ -18,12 +18,13 @@ from gradsync._step.loss_options import BoundOptions, LossOptions, Mask
 from gradsync._step.losses import UNKNOWN, Kinds, ResultShape
 from gradsync._step.options import Options, StepConfig
 from gradsync._step.state import StateLayout
+from gradsync._step.tail import TailScalars
 from gradsync._tree.leaves import widest_real
 from gradsync._tree.signature import Signature
 from gradsync._wire.buffer_layout import BufferLayout, Tail, WireOptions
 from gradsync._wire.exchange import scalars_manifest
 
-TOTAL = ""
+TOTAL = "the total"
 """The name of the only row of a gradient that is not a Jacobian."""
 EVERY_KIND = "every kind"
 """The kind of a pass in which the seeds have already accounted for each loss's count."""
@@ -41,25 +42,10 @@ class PassPlan(NamedTuple):
     """The inputs that their mask keeps."""
 
 
-class Scalars(NamedTuple):
-    """The groups of scalars in the tail of the buffer, in order. A plan has the size of each."""
-
-    totals: Any
-    """Each loss's total."""
-    counts: Any
-    """The two parts of each kind's count."""
-    ranks: Any
-    """How many ranks had a piece, and how many of those weighed their pieces by rows."""
-    used: Any
-    """With `unused="none"`, a flag for each leaf of each row."""
-
-
 class Plan(NamedTuple):
     """What a step does for one set of losses. It holds no tensor, and is never changed."""
 
     kinds: Kinds
-    counted: tuple[str, ...]
-    """The kinds that have a count, in order."""
     trained: frozenset[str]
     """The kinds of the losses that are differentiated."""
     combines_counts: bool
@@ -68,7 +54,9 @@ class Plan(NamedTuple):
     """The passes, for when every count is known beforehand."""
     passes_by_count: tuple[PassPlan, ...]
     """The passes, for when each kind's gradient must stay apart until its count is known."""
-    scalars: Scalars
+    divisors: dict[str, str]
+    """For each row, the kind by whose count its sum over the ranks is divided."""
+    scalars: TailScalars
     layout: BufferLayout
     counts_manifest: Manifest
     """The exchange in which the ranks add up their counts."""
@@ -160,22 +148,21 @@ def _make_plan(
     rows = {name: kept([name]) for name in known} if options.per_loss else {}
     if known and not options.per_loss:
         rows[TOTAL] = kept(names)
-    counted = tuple(sorted({*kinds.values()} - {UNKNOWN}))
-    flags = sum(map(len, rows.values())) if options.unused == "none" else 0
-    scalars = Scalars(len(kinds), 2 * len(counted), 2, flags)
-    tail = Tail(sum(scalars), dtype=dtype, notes=dict(kinds))
+    scalars = TailScalars(kinds, rows if options.unused == "none" else {})
+    tail = Tail(scalars.size, dtype=dtype, notes=dict(kinds))
     if state is not None:
         tail = tail._replace(state=state.size, dtype=widest_real([dtype, state.dtype]), leaves=state.leaves)
+    merged = passes(combines_counts)
     return Plan(
         dict(kinds),
-        counted,
         trained,
         combines_counts,
-        passes(combines_counts),
+        merged,
         passes(False),
+        {planned.row: planned.kind for planned in merged},
         scalars,
         BufferLayout(bound.params, rows, tail, wire),
-        scalars_manifest(wire.call, {}, tail.notes, scalars.counts, dtype, wire.device),
+        scalars_manifest(wire.call, {}, tail.notes, scalars.counts_size, dtype, wire.device),
     )
 
 

@@ -157,7 +157,7 @@ def _check_named_tensors(rules: Rules, signature: Signature) -> None:
 
 
 def _check_dtype(name: str, how: str, spec: Spec) -> None:
-    if how == "mean" and not (spec.dtype.is_floating_point or spec.dtype.is_complex):
+    if how == "mean" and not spec.is_inexact:
         fix = 'Make it a floating tensor, or use "sum" or "first"'
     elif how == "sum" and spec.dtype == torch.bool:
         fix = 'Use "max" for true on any rank, or "min" for true on all'

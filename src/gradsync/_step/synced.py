@@ -3,25 +3,23 @@
 See [Note: counts] in `weighting.py`, and [Note: the gradient buffer] in `_wire/buffer_layout.py`.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._collectives.averaging import average
-from gradsync._errors import MismatchError
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
 from gradsync._guard.manifest import Manifest
 from gradsync._step.accumulator import Accumulator, Result, as_value
-from gradsync._step.agreement import agreed_kinds, count_parts, joined_counts, likely_kinds, total_counts
+from gradsync._step.agreement import agreed_kinds, likely_kinds, total_counts
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
-from gradsync._step.losses import PLAIN, Kinds
-from gradsync._step.plan import EVERY_KIND, TOTAL, Plan, Scalars
+from gradsync._step.losses import Kinds
+from gradsync._step.plan import EVERY_KIND, Plan
 from gradsync._step.state import StateTransfer
+from gradsync._step.tail import Sums
 from gradsync._step.weighting import (
     Weighting,
     by_global_counts,
@@ -30,7 +28,6 @@ from gradsync._step.weighting import (
     overlap_obstacle,
     read_on_host,
 )
-from gradsync._tree.scalars import Scalar, entries
 from gradsync._wire.grad_buffer import GradBuffer
 from gradsync._wire.reduction import Reduction, schedule_of
 
@@ -67,8 +64,8 @@ class SyncedGradients:
             counts_come_next=lambda plan: needs_global_counts(plan, forward, piece),
         )
         self._is_plan_final = piece.is_last
-        if forward.recording is not None:
-            forward.recording.scope.state(CollectiveChain).notes = plan.kinds
+        if forward.run is not None:
+            forward.run.scope.state(CollectiveChain).notes = plan.kinds
 
         counts = {kind: self._call.as_scalar(count) for kind, count in forward.losses.counts.items()}
         if needs_global_counts(plan, forward, piece):
@@ -88,7 +85,8 @@ class SyncedGradients:
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
         factor = self._weighting.factors.get(kind, 1)
         if grads and (isinstance(factor, Tensor) or factor != 0):
-            self._buffer(kind if row == TOTAL else EVERY_KIND).add(bucket, grads, factor / self._predivisor)
+            buffer = self._buffer(EVERY_KIND if self._call.options.per_loss else kind)
+            buffer.add(bucket, grads, factor / self._predivisor)
         if is_final and self.reduction is not None:
             self.reduction.complete(bucket)
 
@@ -97,41 +95,27 @@ class SyncedGradients:
         call, accumulator = self._call, self._accumulator
         plan = self._plan if self._is_plan_final else self._update_plan(must_agree=True)
         self.reduction = self.reduction or self._begin_reduction()
-        buffer, took_part = self.reduction.buffer, accumulator.pieces > 0
-        if self._state is not None:
-            self._state.write(buffer.flat[plan.layout.state_span], took_part)
-        flagged = plan.layout.rows if call.options.unused == "none" else {}
-        leaves = [(row, index) for row, inputs in flagged.items() for index in inputs]
-        own = Scalars(
-            totals=[accumulator.totals.get(name, 0) for name in plan.kinds],
-            counts=count_parts(plan, accumulator.counts),
-            ranks=[took_part, took_part and call.piece_sizes is not None],
-            used=[index in buffer.used[row] for row, index in leaves],
+        buffer, own = (
+            self.reduction.buffer,
+            Sums(accumulator.totals, accumulator.counts, min(accumulator.pieces, 1)),
         )
-        summed = Scalars(*self.reduction.finish(list(itertools.chain(*own))).split_with_sizes(plan.scalars))
+        if self._state is not None:
+            self._state.write(buffer.flat[plan.layout.state_span], accumulator.pieces > 0)
+        summed = self.reduction.finish(plan.scalars.pack(own, call.piece_sizes is not None, buffer.used))
 
-        senders, by_rows = entries(summed.ranks)
-        counts = joined_counts(plan, entries(summed.counts))
-        if PLAIN in counts:
-            counts[PLAIN] = _checked_plain_count(counts[PLAIN], senders, by_rows)
+        totals, counts, senders = plan.scalars.unpack(summed)
+        counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.
         values = {
-            name: as_value(average(total, counts.get(kind, 1)), call.planner.dtype, self._wire.device)
-            for (name, kind), total in zip(plan.kinds.items(), entries(summed.totals), strict=True)
+            name: as_value(average(totals[name], counts.get(kind, 1)), call.planner.dtype, self._wire.device)
+            for name, kind in plan.kinds.items()
         }
         rows = {}
-        for row in plan.layout.rows:
-            if plan.combines_counts:  # The counts have weighed it already, and the mean over ranks remains.
-                count: Scalar = self._channel.size
-            else:
-                [kind] = plan.trained if row == TOTAL else [plan.kinds[row]]
-                count = counts[kind]
+        for row, kind in plan.divisors.items():
             for total in buffer.sums(row):
-                average(total, count / self._predivisor, call.scale, in_place=True)
+                average(total, counts[kind] / self._predivisor, call.scale, in_place=True)
             rows[row] = buffer.gradients(row)
-        if not all(own.used):  # Only now does the host need the flags.
-            for (row, index), users in zip(leaves, summed.used.tolist(), strict=True):
-                if not users:
-                    del rows[row][index]
+        for row, index in plan.scalars.unused(summed, buffer.used):
+            del rows[row][index]
         state = self._state and self._state.read(buffer.flat[plan.layout.state_span], senders)
         return Result(plan.kinds, values, rows, state, senders)
 
@@ -189,15 +173,3 @@ def _replicated_values(call: Call) -> ReplicatedValues:
     else:
         texts["loss_scale"] = str(call.options.scale)
     return ReplicatedValues(texts, constants, call.params.names, call.inputs, call.bound.mask_tensors)
-
-
-def _checked_plain_count(count: Scalar, senders: Scalar, by_rows: Scalar) -> Scalar:
-    is_mixed = (by_rows > 0) & (by_rows < senders)
-    if isinstance(is_mixed, Tensor):  # Raising would mean waiting for the device, so the results are NaN.
-        return torch.where(is_mixed, torch.nan, count)
-    if is_mixed:
-        raise MismatchError(
-            "Some ranks passed `gs.Microbatches.split`, which weighs a plain loss by rows, and others did "
-            "not. Use it on every rank (n may differ, and may be 1), or return a gs.Mean."
-        )
-    return count

@@ -1,7 +1,6 @@
 """Checking a step against one process on the whole batch."""
 
 import dataclasses
-import html
 import math
 from typing import Any
 
@@ -47,10 +46,10 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        return "\n".join([self._table.text(), *self.causes])
+        return self._table.text()
 
     def _repr_html_(self) -> str:
-        return self._table.html() + "".join(f"<p>{html.escape(cause)}</p>" for cause in self.causes)
+        return self._table.html()
 
 
 def verify(step: Step, *args: Any) -> Verification:
@@ -119,8 +118,9 @@ def verify(step: Step, *args: Any) -> Verification:
         [name or "(the gradient)", f"{differences[name]:.1e}", f"{sizes[name]:.1e}"] for name in worst[:10]
     ]
     largest = _largest(torch.tensor(list(differences.values()), dtype=torch.float64, device="cpu"))
-    table = Table(title, ["leaf", "largest difference", "largest entry"], cells)
-    return Verification(not wrong, differences, largest, tuple(causes) if wrong else (), table)
+    notes = tuple(causes) if wrong else ()
+    table = Table(title, ["leaf", "largest difference", "largest entry"], cells, notes=notes)
+    return Verification(not wrong, differences, largest, notes, table)
 
 
 def _measured(result: Result, call: Call) -> dict[str, Tensor]:

@@ -40,12 +40,16 @@ class Weighting(NamedTuple):
     factors: Mapping[str, Scalar] = {}
 
 
+def can_merge_passes(forward: Forward, piece: Piece) -> bool:
+    """Whether the final counts can be known before the backward pass, so that all kinds can share one."""
+    return piece.number is None and not forward.is_compiled
+
+
 def needs_global_counts(plan: Plan, forward: Forward, piece: Piece) -> bool:
     """Whether the ranks must add up their counts before this piece's backward passes."""
-    is_whole = piece.number is None
     if forward.has_any_collectives:  # Whole batches of plain losses all have the count 1.
-        return not (is_whole and plan.trained <= {PLAIN})
-    return plan.combines_counts and is_whole and not forward.is_compiled
+        return not (piece.number is None and plan.trained <= {PLAIN})
+    return plan.combines_counts and can_merge_passes(forward, piece)
 
 
 def by_own_counts(plan: Plan, counts: Mapping[str, Scalar]) -> Weighting:
@@ -59,6 +63,15 @@ def by_global_counts(
     factors = {kind: total / ranks for kind, total in totals.items()}
     passes = plan.passes if piece.number is None else plan.passes_by_count
     return Weighting(passes, counts, shares, factors)
+
+
+def by_local_counts(plan: Plan, forward: Forward, piece: Piece, counts: Mapping[str, Scalar]) -> Weighting:
+    """The weighting of a call with `sync=False`. A whole batch needs none, as its means are the result."""
+    if forward.has_own_collectives:  # It mixes the ranks' gradients, so each count must be in its seed.
+        return Weighting(plan.passes_by_count, counts, shares=counts)
+    if can_merge_passes(forward, piece) and not any(isinstance(count, Tensor) for count in counts.values()):
+        return Weighting(plan.passes, counts)
+    return by_own_counts(plan, counts)
 
 
 def read_on_host(counts: Mapping[str, Scalar]) -> dict[str, Scalar]:

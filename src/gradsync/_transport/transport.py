@@ -32,9 +32,6 @@ class Transfer:
         self._works, self.result, self._is_queued = works, result, is_queued
         self.started_at = time.monotonic()
 
-    def is_done(self) -> bool:
-        return all(work.is_completed() for work in self._works)
-
     def succeeds_promptly(self) -> bool:
         """Poll for a short while, between naps. After a failure it is false, and `ends_within` raises.
 

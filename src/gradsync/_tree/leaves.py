@@ -34,6 +34,10 @@ class Spec(NamedTuple):
         return Spec(tuple(tensor.shape), dense.stride(), tensor.dtype, tensor.device, placement)
 
     @property
+    def is_inexact(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
     def local(self) -> "Spec":
         """The spec of this rank's part, as a plain tensor."""
         if self.placement is None or not self.placement.is_sharded:

@@ -25,14 +25,14 @@ class Signature:
         self.paths, self.what = tuple(paths), what
         self.specs = {index: spec for index, spec in enumerate(specs) if spec is not None}
         tensors = sorted(self.specs, key=lambda index: path_order(paths[index]))
-        self.inexact = [index for index in tensors if _is_inexact(self.specs[index].dtype)]
-        self.exact = [index for index in tensors if not _is_inexact(self.specs[index].dtype)]
+        self.inexact = [index for index in tensors if self.specs[index].is_inexact]
+        self.exact = [index for index in tensors if not self.specs[index].is_inexact]
 
     @functools.cached_property
     def grad_specs(self) -> list[Spec | None]:
         """The spec of each leaf's gradient; `None` where there can be none."""
         specs = map(self.specs.get, range(len(self.paths)))
-        return [spec if spec and _is_inexact(spec.dtype) else None for spec in specs]
+        return [spec if spec and spec.is_inexact else None for spec in specs]
 
     @functools.cached_property
     def input_specs(self) -> list[Spec]:
@@ -89,7 +89,3 @@ def _signature(
 
 def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Spec:
     return Spec.of(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))._replace(device=device)
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex

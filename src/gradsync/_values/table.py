@@ -12,6 +12,8 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     labels: int = 1
+    notes: Sequence[str] = ()
+    """Lines to print under the table."""
 
     def text(self) -> str:
         lines = [self.header, *self.rows]
@@ -23,14 +25,14 @@ class Table(NamedTuple):
             ).rstrip()
             for line in lines
         ]
-        return "\n".join([self.title, *aligned])
+        return "\n".join([self.title, *aligned, *self.notes])
 
     def html(self) -> str:
         body = "".join(self._html_row("td", row) for row in self.rows)
         return (
             f"<table><caption>{html.escape(self.title)}</caption>"
             f"<thead>{self._html_row('th', self.header)}</thead><tbody>{body}</tbody></table>"
-        )
+        ) + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
 
     def _html_row(self, tag: str, cells: Sequence[str]) -> str:
         marked = (

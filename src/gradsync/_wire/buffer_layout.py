@@ -111,8 +111,7 @@ class BufferLayout:
 
         self._fields = {**params.describe(params.inexact), **tail.leaves}
         self._fields["the gradients on the wire"] = "; ".join(
-            f"{len(inputs)} leaves ({hash(tuple(inputs)) % 10**6}) for {row or 'the total'}"
-            for row, inputs in rows.items()
+            f"{len(inputs)} leaves ({hash(tuple(inputs)) % 10**6}) for {row}" for row, inputs in rows.items()
         )
         self._fields["overlap"] = str(wire.overlap)
         self._schedules: dict[tuple[int, ...], tuple[list[Message], Manifest]] = {}

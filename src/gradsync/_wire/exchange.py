@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from gradsync._guard.channel import Channel, Pending
-from gradsync._guard.checksum import CHECKSUM_SIZE, ReplicatedValues
+from gradsync._guard.checksum import CHECKSUM_SIZE, NOTHING_REPLICATED, ReplicatedValues
 from gradsync._guard.manifest import Manifest
 from gradsync._torch.profiler import named_range
 from gradsync._tree.scalars import Scalar, vector
-
-_NOTHING_REPLICATED = ReplicatedValues()
 
 
 class Exchange:
@@ -24,7 +22,7 @@ class Exchange:
         self,
         channel: Channel,
         manifest: Manifest,
-        replicated: ReplicatedValues = _NOTHING_REPLICATED,
+        replicated: ReplicatedValues = NOTHING_REPLICATED,
         fingerprints: dict[str, str] | None = None,
     ) -> None:
         self._channel, self._manifest, self._started = channel, manifest, 0
