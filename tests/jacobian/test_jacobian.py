@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradsync as gs
 from gradsync._tree.leaves import Spec
 from gradsync._tree.structure import flatten
+from tests.reference import counting
 
 
 def of_matrix(matrix):
@@ -131,6 +132,18 @@ def test_leaves_in_one_buffer_cost_no_more_operators_than_one_leaf():
             jac.gram()
         counts.append(seen.calls)
     assert counts[0] == counts[1]
+
+
+def test_the_arithmetic_on_a_modules_jacobian_does_not_grow_with_its_layers():
+    counts = []
+    for layers in (1, 12):  # A module lists each weight before its bias, and the buffer sorts them.
+        params, apply = gs.functional(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers))))
+        _, jac = gs.value_and_jacobian(lambda p, apply=apply: list(apply(p, torch.ones(2))))(params)
+        with counting() as operators:
+            combined = jac.combine([2, 3])
+        torch.testing.assert_close(combined, {name: 2 * jac[0][name] + 3 * jac[1][name] for name in params})
+        counts.append(operators["mul"] + operators["add_"])
+    assert counts == [2, 2]
 
 
 def test_neighbours_in_memory_with_separate_storages_are_not_joined():

@@ -80,12 +80,18 @@ class _Run:
         return Block(self.rows, vectors, self.leaves, self.sharding)
 
 
-def find_blocks(rows: Sequence[Sequence[Tensor | None]], specs: Sequence[Spec | None]) -> list[Block]:
-    """Blocks that cover this rank's `rows`. Only an entry that departs from its spec is copied."""
+def find_blocks(
+    rows: Sequence[Sequence[Tensor | None]], specs: Sequence[Spec | None], order: Sequence[int]
+) -> list[Block]:
+    """Blocks that cover this rank's `rows`. Only an entry that departs from its spec is copied.
+
+    Leaves join a block in this `order`, which should be the one in which a step's buffer holds them.
+    """
     wrapped = func_level() > 0
     runs: list[_Run] = []
     latest: dict[object, _Run] = {}
-    for index, (spec, column) in enumerate(zip(specs, zip(*rows, strict=True), strict=False)):
+    for index in order:
+        spec, column = specs[index], [row[index] for row in rows]
         present = tuple(row for row, entry in enumerate(column) if entry is not None)
         if spec is None or not present:
             continue

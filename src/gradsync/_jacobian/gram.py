@@ -10,7 +10,7 @@ from gradsync._torch.foreach import copy_each
 from gradsync._torch.func import func_level
 
 # Elements in a chunk: few enough for a CPU's cache, and enough to keep an accelerator busy.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**23
+_CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**23
 
 
 def gram_of(blocks: Sequence[Block], size: int, device: torch.device) -> Tensor:
@@ -72,7 +72,8 @@ def _in_float64(chunks: Iterable[Sequence[Tensor]], device: torch.device) -> Ite
 
 def _products(matrix: Tensor) -> Tensor:
     columns = matrix.T
-    if matrix.is_cpu and 3 < len(matrix) <= 15:  # MKL takes these up to six times faster three at a time.
+    # On some CPUs MKL takes these up to six times faster three at a time. Others lose about a sixth.
+    if matrix.is_cpu and 3 < len(matrix) <= 15:
         return torch.cat([rows.mm(columns) for rows in matrix.tensor_split([*range(3, len(matrix), 3)])])
     return matrix.mm(columns)
 

@@ -14,7 +14,15 @@ from gradsync._jacobian.blocks import find_blocks
 from gradsync._jacobian.gram import gram_of
 from gradsync._tree.distributed import Placement, has_distributed, is_distributed, local_of, sharding_of
 from gradsync._tree.leaves import Spec, common_device, is_inexact, reject_hidden_tensors, widened
-from gradsync._tree.structure import NAMESPACE, Structure, Tree, flatten, path_order, prefixes
+from gradsync._tree.structure import (
+    NAMESPACE,
+    Structure,
+    Tree,
+    flatten,
+    path_order,
+    prefixes,
+    sorted_positions,
+)
 from gradsync._values.table import Table
 
 Row: TypeAlias = Sequence[Tensor | None]
@@ -56,7 +64,7 @@ class Jacobian:
             }
         self._structure, self._specs, self._keep_none = structure, specs, keep_none
         self._device = next((spec.device for spec in specs if spec), torch.device("cpu"))
-        self._blocks = find_blocks(list(self._rows.values()), specs)
+        self._blocks = find_blocks(list(self._rows.values()), specs, sorted_positions(structure.paths))
 
     @staticmethod
     def from_grads(grads: Mapping[Any, Tree]) -> "Jacobian":

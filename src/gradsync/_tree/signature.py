@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradsync._tree.distributed import Placement, placement_of
 from gradsync._tree.leaves import Spec, common_device, name_leaf, reject_hidden_tensors
-from gradsync._tree.structure import Structure, distinct_paths, path_order
+from gradsync._tree.structure import Structure, distinct_paths, sorted_positions
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 
@@ -24,7 +24,7 @@ class Signature:
     def __init__(self, paths: Sequence[str], specs: Sequence[Spec | None], what: str) -> None:
         self.paths, self.what = tuple(paths), what
         self.specs = {index: spec for index, spec in enumerate(specs) if spec is not None}
-        tensors = sorted(self.specs, key=lambda index: path_order(paths[index]))
+        tensors = [index for index in sorted_positions(self.paths) if index in self.specs]
         self.inexact = [index for index in tensors if self.specs[index].is_inexact]
         self.exact = [index for index in tensors if not self.specs[index].is_inexact]
 

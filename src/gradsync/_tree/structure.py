@@ -107,6 +107,12 @@ def path_order(path: str) -> list[tuple[int, str]]:
     return [(len(part), part) if part.isdecimal() else (2**31, part) for part in path.split(".")]
 
 
+@functools.lru_cache(maxsize=256)
+def sorted_positions(paths: tuple[str, ...]) -> tuple[int, ...]:
+    """The positions of `paths` in `path_order`, which does not depend on the order of a dict's keys."""
+    return tuple(sorted(range(len(paths)), key=lambda index: path_order(paths[index])))
+
+
 def _rebuild(cls: type, items: dict[Any, Any]) -> Any:
     """A mapping of type `cls`, or the plain dict where `cls` cannot be made from its items."""
     for args, kwargs in (((items,), {}), ((), items)):

@@ -44,7 +44,7 @@ class Exchange:
         if flat is None:
             _, size, dtype = self._manifest.collectives[-1]
             flat = torch.empty(size, dtype=dtype, device=self._manifest.device)
-        tail = flat[len(flat) - len(scalars) - CHECKSUM_SIZE :]
+        tail = flat[-len(scalars) - CHECKSUM_SIZE :]
         tail.copy_(vector([*scalars, *self._checksum.numbers], flat.dtype, flat.device))
         summed, slot = tail.split_with_sizes([len(scalars), CHECKSUM_SIZE])
         self._checksum.write(slot)
