@@ -87,23 +87,6 @@ def stack(device, size, wrap=lambda ddp: ddp, **options):
     return gradsync_step(ours, loss, x, **options), ddp_step(theirs, loss, x, wrap)
 
 
-def bare(device, size):
-    """The least that a functional step can do: `torch.func.vjp` and a flat all-reduce, with no guard."""
-    ours, theirs, x = stacks(device, *size)
-    params, latest = {name: p.detach() for name, p in ours.named_parameters()}, {}
-
-    def loss(params):
-        return models.squared_error(functools.partial(torch.func.functional_call, ours, params), x)
-
-    def step():
-        value, pullback = torch.func.vjp(loss, params)
-        with torch.no_grad():
-            [grads] = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
-        latest["grads"] = dict(zip(grads, reduce_flat(list(grads.values())), strict=True))
-
-    return (step, lambda: latest["grads"]), ddp_step(theirs, models.squared_error, x)
-
-
 def overlap(device, size, overlaps):
     """Against DDP with the fastest of several bucket sizes."""
     from timing import seconds_a_step

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import bare
 import batchnorm
 import contests
 import torch
@@ -22,6 +23,7 @@ class Row(NamedTuple):
 # The layers, their width, and the rows of a rank's batch.
 DEEP, WIDE = (24, 64, 64), (4, 2048, 32)
 deep = partial(contests.stack, size=DEEP)
+by_hand = partial(bare.contest, size=DEEP)
 sharded = partial(contests.stack_training, size=(12, 1024, 32), fused=True, clips=False, is_sharded=True)
 BY_HAND, TORCHJD = "eager double backward, flat all-reduce", "TorchJD, reduced by hand"
 SLOW = {"has_slow_link": True, "is_cpu_only": True}
@@ -30,9 +32,6 @@ ROWS = {
     "transformer": Row("Transformer", "DDP", contests.transformer),
     "adamw": Row("The same with AdamW, `donate=True`", "DDP with AdamW", contests.transformer_training),
     "deep": Row("24 layers of width 64", "DDP", deep),
-    "deep-bare": Row(
-        "The same with a bare `torch.func.vjp` in place of gradsync", "DDP", partial(contests.bare, size=DEEP)
-    ),
     "deep-autograd": Row('The same, `engine="autograd"`', "DDP", partial(deep, engine="autograd")),
     "deep-compiled": Row(
         "The same, compiled", "DDP under `torch.compile`", partial(deep, wrap=torch.compile, compile=True)
@@ -53,6 +52,13 @@ ROWS = {
         "The same with clipping and default AdamW",
         "DDP, `clip_grad_norm_`, default AdamW",
         partial(contests.stack_training, size=DEEP, fused=None),
+    ),
+    "bare": Row("The 24 layers by hand, with `torch.func.vjp` and no checks", "DDP", by_hand),
+    "bare-autograd": Row("The same with plain autograd", "DDP", partial(by_hand, uses_vjp=False)),
+    "bare-fused": Row(
+        "The same with `torch.func.vjp`, clipping and fused AdamW",
+        "DDP, `clip_grad_norm_`, fused AdamW",
+        partial(by_hand, trains=True),
     ),
     "wide": Row("4 layers of width 2048", "DDP", partial(contests.stack, size=WIDE)),
     "tasks": Row("12 tasks, each with its own count", "DDP, counts reduced by hand", contests.counted_tasks),
