@@ -8,6 +8,7 @@ from torch import Tensor, enable_grad
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff.graph import leaves_among, reachable
+from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._torch.autograd import next_node_number, node_number
 from gradsync._torch.func import at_level, func_level, is_tracked, level_of
@@ -34,12 +35,8 @@ class Capture(TorchFunctionMode):
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         args = self._swapped(args)
-        token = _enclosing.set((*self._outer, self))
-        try:
-            with self:
-                result = fn(*args)
-        finally:
-            _enclosing.reset(token)
+        with Setting(_enclosing, (*self._outer, self)), self:
+            result = fn(*args)
         return self._swapped(result)
 
     def check(self, outputs: Sequence[Tensor]) -> None:

@@ -5,11 +5,12 @@ first run logs what each collective returned, and a later run reads the log and 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from gradsync._context import Setting
 from gradsync._errors import UsageError
 
 _T = TypeVar("_T")
@@ -23,11 +24,11 @@ class CollectiveLog:
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Enclose one run of the code. Its collectives replay the log, and extend it once it is used up."""
-        return _entered(_Run(self._entries, _run.get(), may_send=True))
+        return Setting(_run, _Run(self._entries, _run.get(), may_send=True))
 
     def replaying(self) -> contextlib.AbstractContextManager[None]:
         """Enclose a run that the other ranks need not make, so it may not go beyond the log."""
-        return _entered(_Run(self._entries, None, may_send=False))
+        return Setting(_run, _Run(self._entries, None, may_send=False))
 
     def results(self) -> list[Any]:
         """What the collectives have returned so far."""
@@ -58,15 +59,6 @@ class _Run:
 
 
 _run: ContextVar[_Run | None] = ContextVar("collective_log_run", default=None)
-
-
-@contextlib.contextmanager
-def _entered(run: _Run) -> Iterator[None]:
-    token = _run.set(run)
-    try:
-        yield
-    finally:
-        _run.reset(token)
 
 
 def is_logging() -> bool:

@@ -21,7 +21,7 @@ from gradsync._autodiff.history import EngineHistory
 from gradsync._autodiff.refusals import reason_to_leave_func, refusing_torch_collectives
 from gradsync._autodiff.rollback import Rollback
 from gradsync._autodiff.scope import active_scopes, is_nested
-from gradsync._torch.autograd import next_node_number, node_number, write_counts
+from gradsync._torch.autograd import next_node_number, node_number
 from gradsync._torch.func import is_wrapper
 
 
@@ -41,7 +41,7 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
     log, rollback = CollectiveLog(), Rollback()
     rollback.keep_torch_generators(task.inputs[0].device)
     others = rollback.keep_other_generators() if is_watched or history.uses_other_generators else None
-    first_node, writes = next_node_number(), write_counts(task.inputs)
+    first_node = next_node_number()
     rollback.keep_batch(task.batch, is_thorough=is_watched)
     if is_watched:  # Most refusals come at the first run, and only that one pays for a full search.
         rollback.keep_code(task.fn)
@@ -65,7 +65,7 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
         if is_watched:
             history.uses_other_generators |= others != Rollback().keep_other_generators()
         return run
-    check_unwritten(task.inputs, writes, task.params)
+    check_unwritten(task.inputs, task.writes, task.params)
     rollback.restore()
     effect = _lasting_effect(task, modules, first_node)
     run = ForwardRun(task, history, "autograd", True, log)

@@ -32,7 +32,7 @@ from gradsync._autodiff.rollback import Rollback
 from gradsync._autodiff.scope import Scope, is_differentiated
 from gradsync._autodiff.tags import Tags
 from gradsync._autodiff.watch import Watch, function_reason
-from gradsync._torch.autograd import any_has_hooks, next_node_number, write_counts
+from gradsync._torch.autograd import any_has_hooks, next_node_number
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._tree.signature import Signature
 
@@ -45,6 +45,8 @@ class Task(NamedTuple):
     losses_of: Callable[[Any], Mapping[str, Tensor]]
     """Picks from the result of `run` the losses that will be differentiated."""
     inputs: Sequence[Tensor]
+    writes: list[int]
+    """The write count of each input, which fn must not change."""
     params: Signature
     stopped: frozenset[str]
     """The tags that some loss stops."""
@@ -99,7 +101,7 @@ class ForwardRun:
         task, device = self._task, self._task.inputs[0].device
         if is_autocasting(device.type):  # Its cache would keep every step's stand-ins, and their casts.
             self.scope.exits.callback(torch.clear_autocast_cache)
-        writes, inputs = write_counts(task.inputs), [*task.inputs, torch.zeros((), device=device)]
+        inputs = [*task.inputs, torch.zeros((), device=device)]  # The last is the first token of `chain.py`.
         with contextlib.ExitStack() as around:
             # A derivative that fn takes must stay on this thread, as those of `grad_of` do.
             around.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -111,7 +113,7 @@ class ForwardRun:
                 around.enter_context(strict_checkpoints())
             self.inputs, self.result = record(self._forward, inputs, engine, self.keeps_graph)
         self._size = next_node_number() - self.scope.first_node
-        check_unwritten(task.inputs, writes, task.params)
+        check_unwritten(task.inputs, task.writes, task.params)
 
     def _forward(self, tracked: list[Tensor]) -> tuple[list[Tensor], Any]:
         chain, self.scope.level = self.scope.state(CollectiveChain), func_level()

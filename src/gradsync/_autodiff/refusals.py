@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsync._context import Setting
 from gradsync._errors import GradSyncError, UsageError
 from gradsync._torch.func import is_wrapper
 from gradsync._torch.interception import DATA_ASSIGNMENT, check_under_func, collective_operators
@@ -121,18 +122,13 @@ def guard_data_assignment() -> None:
 _refuses_collectives = ContextVar("refuses_collectives", default=False)
 
 
-@contextlib.contextmanager
-def refusing_torch_collectives() -> Iterator[None]:
+def refusing_torch_collectives() -> contextlib.AbstractContextManager[None]:
     """Refuse the user's own `torch.distributed` calls under torch.func, before they send anything.
 
     Only gradsync's collectives are logged, so a second run of fn would send these twice.
     """
     _guard_collectives()
-    token = _refuses_collectives.set(True)
-    try:
-        yield
-    finally:
-        _refuses_collectives.reset(token)
+    return Setting(_refuses_collectives, True)
 
 
 @functools.cache

@@ -2,13 +2,13 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 
 from gradsync._autodiff.interrupts import repair_if_interrupted
+from gradsync._context import Setting
 from gradsync._torch.autograd import next_node_number
 from gradsync._torch.func import func_level
 
@@ -64,14 +64,9 @@ def active_scopes() -> tuple[Scope, ...]:
     return _scopes.get()
 
 
-@contextlib.contextmanager
-def within(scopes: tuple[Scope, ...]) -> Iterator[None]:
+def within(scopes: tuple[Scope, ...]) -> contextlib.AbstractContextManager[None]:
     """Make `scopes` the active ones; a backward pass may run on a thread that has not seen them."""
-    token = _scopes.set(scopes)
-    try:
-        yield
-    finally:
-        _scopes.reset(token)
+    return Setting(_scopes, scopes)
 
 
 def is_nested() -> bool:

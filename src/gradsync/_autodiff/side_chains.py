@@ -10,6 +10,7 @@ from contextvars import ContextVar
 
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.scope import Phase, Scope
+from gradsync._context import Setting
 
 _side_chains: ContextVar[tuple[CollectiveChain, ...]] = ContextVar("side_chains", default=())
 
@@ -20,14 +21,9 @@ def open_chains(scopes: Sequence[Scope]) -> list[CollectiveChain]:
     return [chain for chain in (*chains, *_side_chains.get()) if chain.token is not None]
 
 
-@contextlib.contextmanager
-def extending(chains: Sequence[CollectiveChain]) -> Iterator[None]:
+def extending(chains: Sequence[CollectiveChain]) -> contextlib.AbstractContextManager[None]:
     """Link the collectives inside into `chains` as well."""
-    token = _side_chains.set((*_side_chains.get(), *chains))
-    try:
-        yield
-    finally:
-        _side_chains.reset(token)
+    return Setting(_side_chains, (*_side_chains.get(), *chains))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 import torch.distributed as dist
 
+from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._transport.launchers import find_place
@@ -45,9 +46,5 @@ def channel_of(group: Group) -> Channel:
 @contextlib.contextmanager
 def alone(keep_collectives: bool = False) -> Iterator[None]:
     """Treat every group as a world of one."""
-    token, kept = _alone.set(True), keeps_collectives.set(keep_collectives)
-    try:
+    with Setting(_alone, True), Setting(keeps_collectives, keep_collectives):
         yield
-    finally:
-        _alone.reset(token)
-        keeps_collectives.reset(kept)

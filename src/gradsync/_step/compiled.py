@@ -24,6 +24,7 @@ from gradsync._autodiff.generators import keeping_generators
 from gradsync._autodiff.graph import is_foreign_function, reachable
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tracing import tracing
+from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._guard.channels import alone
 from gradsync._step.backward import run_backward
@@ -159,9 +160,13 @@ class _Program:
         seeds = vector([call.seed(name) for name in attempt.names], call.planner.dtype, device)
         constants = [seeds, *distinct_masks(call.bound)]
         args, kwargs = call.arguments(attempt.leaves, state, piece)
-        token = _attempt.set(attempt)
         try:
-            with torch.enable_grad(), tracing.active(), named_range("compiled graph", options.call):
+            with (
+                Setting(_attempt, attempt),
+                torch.enable_grad(),
+                tracing.active(),
+                named_range("compiled graph", options.call),
+            ):
                 result, _ = self._entry(
                     call.fn, args, kwargs, constants, options.has_state or options.has_aux
                 )
@@ -169,8 +174,6 @@ class _Program:
             if attempt.graph is not None:  # It is the error of a graph that ran, such as a lack of memory.
                 raise
             raise _lack_of_memory(error) or _NoGraph() from error
-        finally:
-            _attempt.reset(token)
         assert attempt.graph is not None
         losses, new_state, aux = split_result(result, options)
         parsed = parse(losses, piece.weight)

@@ -16,6 +16,7 @@ from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._step.call import Call, Piece, split_result
 from gradsync._step.losses import Losses, parse
+from gradsync._torch.autograd import write_counts
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.profiler import named_range
 from gradsync._tree.scalars import Scalar, on_host
@@ -83,6 +84,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         call_fn,
         trained,
         call.inputs,
+        write_counts(call.inputs),
         call.params,
         stopped=call.loss_options.stopped,
         piece=piece.number,

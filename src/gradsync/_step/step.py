@@ -77,10 +77,7 @@ def _gradients(result: Result, call: Call) -> Tree:
     specs, keep_none = call.params.grad_specs, call.options.unused == "none"
 
     def leaves_of(row: str) -> list[Any]:
-        leaves: list[Any] = [None] * len(specs)
-        for position, grad in result.rows.get(row, {}).items():
-            leaves[call.params.inexact[position]] = grad
-        return leaves
+        return list(map(result.rows.get(row, {}).get, call.params.input_positions))
 
     if call.options.per_loss:
         names = [name for name in result.kinds if not call.loss_options.is_metric(name or LONE)]

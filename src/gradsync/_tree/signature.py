@@ -40,6 +40,12 @@ class Signature:
         return [self.specs[index] for index in self.inexact]
 
     @functools.cached_property
+    def input_positions(self) -> list[int]:
+        """The position of each leaf among the inputs; -1 for one that is not an input."""
+        positions = {index: position for position, index in enumerate(self.inexact)}
+        return [positions.get(index, -1) for index in range(len(self.paths))]
+
+    @functools.cached_property
     def is_distributed(self) -> bool:
         return any(spec.placement for spec in self.specs.values())
 
