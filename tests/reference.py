@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
-from gradsync._step import plan
+from gradsync._step import cache
 from gradsync._wire import buffer_layout
 
 F64 = torch.float64
@@ -52,10 +52,10 @@ def refused(*words):
 @contextlib.contextmanager
 def small_buckets():
     """Give nearly every leaf a bucket of its own, in the plans that are made inside."""
-    plan._planner.cache_clear()
+    cache._cache.cache_clear()
     with mock.patch.object(buffer_layout, "_MIN_BUCKET_BYTES", 0):
         yield
-    plan._planner.cache_clear()
+    cache._cache.cache_clear()
 
 
 @contextlib.contextmanager

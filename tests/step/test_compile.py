@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradsync as gs
-from gradsync._step import compiled, plan
+from gradsync._step import cache, compiled
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -395,7 +395,7 @@ def test_running_out_of_memory_is_reported_as_it_is(monkeypatch, when):
         return lambda *inputs: reach("later run" if "first run" in events else "first run") or graph(*inputs)
 
     monkeypatch.setattr(compiled, "compile_graph", backend)
-    plan._planner.cache_clear()
+    cache._cache.cache_clear()
     step = gs.grad(lambda w: w.sin().sum(), compile=True)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         [step(torch.ones(2)) for _ in range(2)]

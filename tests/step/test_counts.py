@@ -1,10 +1,13 @@
 """Several counts in one gradient, and what a backward pass starts from."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradsync as gs
+from gradsync._step import cache, compiled
 from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn, refused
 
 TASKS = 12
@@ -163,23 +166,47 @@ def test_a_collective_that_is_not_gradsyncs_with_uneven_counts(ranks, gather, co
     assert_exact(ranks(2, work), [expected] * 2)
 
 
-def test_such_a_collective_with_a_count_is_not_compiled(ranks):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_a_compiled_collective_of_torchs_needs_equal_counts(ranks):
     def work(world):
-        with refused("gs.Mean cannot be compiled", "compile=False"):
-            gs.grad(lambda w: gs.Mean(Gather.apply(w).sum(), 1 + world.rank), compile=True)(torch.ones(2))
+        from torch._dynamo.backends.debugging import aot_eager
+        from torch.distributed._functional_collectives import all_reduce
+
+        def fn(w, x):
+            return all_reduce((w * x).mean()[None], "sum", dist.group.WORLD).sum() * x.mean() ** 3
+
+        def pieces(rows):
+            return gs.Microbatches.split(torch.full((rows,), 1.0 + world.rank), 2)
+
+        def counted(w, x, count):
+            return {"a": gs.Mean.of(fn(w, x), count), "b": gs.Mean(5 * w, 10)}
+
+        w, step = torch.tensor(1.0), gs.grad(fn, compile=True)
+        with mock.patch.object(compiled, "compile_graph", aot_eager):
+            assert step(w, pieces(4)) == step(w, pieces(6)) == 3 * (1 + 8) / 2
+            with refused("different counts or numbers of rows", "compile=False"):
+                step(w, pieces(4 + 8 * world.rank))
+            step, x = gs.grad(counted, compile=True), torch.full((2,), 1.0 + world.rank)
+            assert step(w, x, torch.tensor(2)) == 3 * (1 + 8) / 2 + 0.5
+            with refused("different counts or numbers of rows"):
+                step(w, x, torch.tensor(1 + 2 * world.rank))
+        assert gs.grad(fn)(w, pieces(4 + 8 * world.rank)) == 3 * (1 + 3 * 8) / 4
 
     ranks(2, work)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks, overlap):
+@pytest.mark.parametrize(("overlap", "by_rows"), [(False, False), (True, False), (False, True)])
+def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks, overlap, by_rows):
     def work(world):
-        def fn(w):
+        cache._cache.cache_clear()  # A function is warned of once.
+        x = torch.ones(1 + world.rank, 2)
+
+        def fn(w, x):
             h = w * 2
             h.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad)
-            return gs.Mean.of(h.sum(), 1 + world.rank)
+            return (h * x).mean() if by_rows else gs.Mean.of((h * x).mean(), len(x))
 
         with pytest.warns(gs.GradSyncWarning, match="collective during the backward pass"):
-            gs.grad(fn, overlap=overlap)(torch.ones(2))
+            gs.grad(fn, overlap=overlap)(torch.ones(2), gs.Microbatches.split(x, 1) if by_rows else x)
 
     ranks(2, work)

@@ -113,6 +113,16 @@ def test_verify_allows_for_rounding(ranks, dtype):
     assert found.largest > 0
 
 
+def test_verify_names_each_leaf_by_its_path_and_its_row():
+    def fn(p, x):
+        return {"fit": (p["w"] * x).mean()}
+
+    params, x = {"w": torch.ones(())}, torch.ones(2)
+    assert gs.verify(gs.grad(fn), params, x).differences == {"w": 0}
+    assert gs.verify(gs.value_and_jacobian(fn), params, x).differences == {"fit.w": 0}
+    assert "(the gradient)" in str(gs.verify(gs.grad(lambda w, x: (w * x).mean()), params["w"], x))
+
+
 def test_verify_needs_a_step():
     with refused("gs.verify(step, params, batch)"):
         gs.verify(lambda w, x: w, torch.ones(1), torch.ones(1))

@@ -16,9 +16,11 @@ Grads: TypeAlias = list[Tensor | None]
 _T = TypeVar("_T")
 
 
-def record(body: Callable[[list[Tensor]], _T], inputs: Sequence[Tensor], engine: Engine, keep: bool) -> _T:
-    """Call `body` on tracked stand-ins for `inputs`. With `keep` they stay joined to an enclosing graph."""
-    if keep:
+def record(
+    body: Callable[[list[Tensor]], _T], inputs: Sequence[Tensor], engine: Engine, is_differentiated: bool
+) -> _T:
+    """Call `body` on tracked stand-ins for `inputs`. If `is_differentiated`, they join the outer graph."""
+    if is_differentiated:
         inputs = [without_dead_wrappers(x) for x in inputs]
     else:
         inputs = [x.detach() if x.requires_grad else x for x in inputs]
@@ -35,7 +37,7 @@ def record(body: Callable[[list[Tensor]], _T], inputs: Sequence[Tensor], engine:
     guard_data_assignment()
     # vjp's own pullback is `torch.autograd.grad` over all inputs, with zeros for the unused. `grad_of` is the
     # same call, but can choose its inputs and can tell unused from zero.
-    with contextlib.nullcontext() if keep else torch.enable_grad():
+    with contextlib.nullcontext() if is_differentiated else torch.enable_grad():
         torch.func.vjp(run, *inputs)
     return results.pop()
 

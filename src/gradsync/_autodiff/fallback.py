@@ -28,7 +28,7 @@ from gradsync._torch.func import is_wrapper
 def run_forward(task: Task, history: EngineHistory) -> ForwardRun:
     """Run `task` under the engine that suits it."""
     is_outermost = not is_nested()
-    is_watched = is_outermost and history.should_watch()
+    is_watched = is_outermost and history.begin_run()
     if history.is_automatic and history.engine == "func" and is_outermost:
         return _run_with_fallback(task, history, is_watched)
     # Inside another transform, "autograd" follows the engine around it.
@@ -39,23 +39,23 @@ def run_forward(task: Task, history: EngineHistory) -> ForwardRun:
 def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> ForwardRun:
     """Run `task` under torch.func, or failing that under plain autograd."""
     log, rollback = CollectiveLog(), Rollback()
-    rollback.keep_torch_generators(task.inputs[0].device)
-    others = rollback.keep_other_generators() if is_watched or history.uses_other_generators else None
+    rollback.save_torch_generators(task.inputs[0].device)
+    others = rollback.save_other_generators() if is_watched or history.uses_other_generators else None
     first_node = next_node_number()
-    rollback.keep_batch(task.batch, is_thorough=is_watched)
+    rollback.save_batch(task.batch, is_thorough=is_watched)
     if is_watched:  # Most refusals come at the first run, and only that one pays for a full search.
-        rollback.keep_code(task.fn)
+        rollback.save_code(task.fn)
     modules: list[nn.Module] = []
 
-    def keep_module(module: nn.Module, attributes: list[dict[str, Any]]) -> None:
+    def save_module(module: nn.Module, attributes: list[dict[str, Any]]) -> None:
         modules.append(module)
-        rollback.keep_attributes(attributes)
+        rollback.save_attributes(attributes)
         if is_watched:
-            rollback.keep_code(module)
+            rollback.save_code(module)
 
     try:
         with refusing_torch_collectives():
-            run = ForwardRun(task, history, "func", is_watched, log, keep_module)
+            run = ForwardRun(task, history, "func", is_watched, log, save_module)
     except RuntimeError as error:
         if (reason := reason_to_leave_func(error)) is None:
             raise
@@ -63,7 +63,7 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
             traceback.clear_frames(cause.__traceback__)  # They hold the refused run's activations.
     else:
         if is_watched:
-            history.uses_other_generators |= others != Rollback().keep_other_generators()
+            history.uses_other_generators |= others != Rollback().save_other_generators()
         return run
     check_unwritten(task.inputs, task.writes, task.params)
     rollback.restore()
@@ -76,13 +76,13 @@ def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> 
 
 
 def _lasting_effect(task: Task, modules: list[nn.Module], first_node: int) -> str | None:
-    """What the refused run may have done that the rollback could not undo."""
+    """What the rollback could not undo, as the middle of the sentence "on this call ... twice"."""
     search = Rollback()
-    search.keep_batch(task.batch, is_thorough=True)
-    search.keep_code(task.fn)
+    search.save_batch(task.batch, is_thorough=True)
+    search.save_code(task.fn)
     if search.has_iterator():
         return "any iterator that it reads has moved on"
     for module in modules:
-        search.keep_code(module)
+        search.save_code(module)
     has_results = any(is_wrapper(x) and node_number(x) >= first_node for x in search.tensors)
     return "what it stores was stored" if has_results else None

@@ -77,20 +77,21 @@ class ForwardRun:
         engine: Engine,
         is_watched: bool,
         log: CollectiveLog,
-        keep_module: Callable[[nn.Module, list[dict[str, Any]]], None] | None = None,
+        save_module: Callable[[nn.Module, list[dict[str, Any]]], None] | None = None,
     ) -> None:
-        """Run fn. With `keep_module` the caller can fall back, so doubtful code is refused too."""
+        """Run fn. Only a caller that can fall back gives `save_module`, to be called before a module runs."""
         self._task, self._history, self._log = task, history, log
-        self._may_refuse = keep_module is not None
-        self.keeps_graph = is_differentiated()
+        self._can_fall_back = save_module is not None
+        """Whether to refuse even the code that torch.func allows, but might get wrong."""
+        self.is_differentiated = is_differentiated()
         """Whether an enclosing transform may differentiate the results."""
-        self.create_graph = self.keeps_graph and torch.is_grad_enabled()
+        self.create_graph = self.is_differentiated and torch.is_grad_enabled()
         self.warnings: list[str] = []
         self.scope = Scope(task.piece)
         self.scope.state(Tags).stopped = task.stopped
         calls = self.scope.state(ModuleCalls)
-        calls.before_first_call = keep_module
-        self._watch = Watch(self._may_refuse, calls.toggled) if is_watched else None
+        calls.before_first_call = save_module
+        self._watch = Watch(self._can_fall_back, calls.toggled) if is_watched else None
         with advising(), contextlib.ExitStack() as exits:
             exits.enter_context(self.scope)
             self._record(engine)
@@ -101,27 +102,28 @@ class ForwardRun:
         task, device = self._task, self._task.inputs[0].device
         if is_autocasting(device.type):  # Its cache would keep every step's stand-ins, and their casts.
             self.scope.exits.callback(torch.clear_autocast_cache)
-        inputs = [*task.inputs, torch.zeros((), device=device)]  # The last is the first token of `chain.py`.
+        # One extra input anchors the chain of collectives, so that every rank's passes cross all of them.
+        inputs = [*task.inputs, torch.zeros((), device=device)]
         with contextlib.ExitStack() as around:
             # A derivative that fn takes must stay on this thread, as those of `grad_of` do.
             around.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if self._may_refuse or self._watch is not None:
+            if self._can_fall_back or self._watch is not None:
                 around.enter_context(self._log.running())
             if self.create_graph:
                 around.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self._watch is not None:
                 around.enter_context(strict_checkpoints())
-            self.inputs, self.result = record(self._forward, inputs, engine, self.keeps_graph)
+            self.inputs, self.result = record(self._forward, inputs, engine, self.is_differentiated)
         self._size = next_node_number() - self.scope.first_node
         check_unwritten(task.inputs, task.writes, task.params)
 
     def _forward(self, tracked: list[Tensor]) -> tuple[list[Tensor], Any]:
         chain, self.scope.level = self.scope.state(CollectiveChain), func_level()
         chain.anchor = chain.token = tracked.pop()
-        if any_has_hooks(self._task.inputs) and not self.keeps_graph:
+        if any_has_hooks(self._task.inputs) and not self.is_differentiated:
             for original, stand_in in zip(self._task.inputs, tracked, strict=True):
                 self.scope.state(ModuleCalls).copy_hooks(original, stand_in)
-        before = [] if self.scope.level else addresses(tracked)
+        before = [] if self.scope.level > 0 else addresses(tracked)
         with self._watch.running() if self._watch else contextlib.nullcontext():
             result = self._task.run(tracked)
         chain.token = without_dead_wrappers(chain.token)
@@ -143,15 +145,17 @@ class ForwardRun:
         task, losses = self._task, self._task.losses_of(self.result)
         self._graph: Hashable = self.scope.level, self._size, task.is_scaled, *losses
         self._losses = list(losses.values())
-        self._is_new = not self.keeps_graph and self._graph not in self._history.passed
+        self._is_new = not self.is_differentiated and self._graph not in self._history.passed
         self._nodes: list[Node] = nodes_since(self.scope.first_node, self._losses) if self._is_new else []
-        if self._may_refuse and self._is_new:
+        if self._can_fall_back and self._is_new:
             beneath = nodes_since(self.scope.first_node, map(without_dead_wrappers, self._losses))
             if name := next(filter(None, map(user_function_name, self._nodes + beneath)), None):
                 raise Refusal(function_reason(name))
-        # Under torch.func an audit is free, so it always runs, and a fallback must not weaken that.
-        is_due = self._is_new or task.must_audit or self.scope.level or self._history.is_automatic
-        if is_due and not self.keeps_graph:
+        # Under torch.func an audit walks only the graph beneath the transform, which is usually empty. So it
+        # runs on every call there, and also after a fallback, which must not weaken the checks.
+        is_under_func = self.scope.level > 0
+        is_due = self._is_new or task.must_audit or is_under_func or self._history.is_automatic
+        if is_due and not self.is_differentiated:
             audit(self.scope, self._losses, self.inputs, task.params)
         if (watch := self._watch) is not None:
             check_direct_use(watch.parameters_used)
@@ -180,7 +184,7 @@ class ForwardRun:
         if self._watch is not None:
             history.note_watched()
             batch = Rollback()
-            batch.keep_batch(task.batch, is_thorough=True)
+            batch.save_batch(task.batch, is_thorough=True)
             replicated = task.inputs, task.state, self._log.results()
             self.warnings += findings.drifting_writes(
                 self._watch, self.scope, replicated, batch.tensors, history.is_automatic

@@ -25,8 +25,8 @@ class EngineHistory:
         self._runs_until_watch, self._events = 0, Ownership.events
         self.warnings = WarnOnce()
 
-    def should_watch(self) -> bool:
-        """Whether to follow each operator of the run that is about to start.
+    def begin_run(self) -> bool:
+        """Count a run that is about to start, and return whether to follow each of its operators.
 
         That is so for the first run, after a change to the graph or the modules, and then at intervals.
         """

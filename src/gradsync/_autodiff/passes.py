@@ -42,7 +42,7 @@ class Pass:
         self.short_passes = {stops: contested - stops for stops in groups if contested - stops}
         """For each group that takes a short pass, the tags at which that ends."""
 
-    def starts(self, create_graph: bool) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def prepare(self, create_graph: bool) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Run the short passes and set the gates. Returns the full pass's roots, seeds and extra targets."""
         tags, chain = self._scope.state(Tags), self._scope.state(CollectiveChain)
         self._scope.phase, chain.pass_label = Phase.BACKWARD, self.label

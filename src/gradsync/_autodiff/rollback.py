@@ -25,7 +25,7 @@ _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
 
 
 class Rollback:
-    """The generators and objects that it has been asked to keep, as they were then."""
+    """The generators and objects that it has been asked to save, as they were then."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], Any]] = []
@@ -37,13 +37,13 @@ class Rollback:
         """The attributes that the functions which were found name."""
         self._attributes: list[dict[str, Any]] = []
 
-    def keep_torch_generators(self, device: torch.device) -> None:
+    def save_torch_generators(self, device: torch.device) -> None:
         self._undo.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
         if device.type not in ("cpu", "meta"):
             module = torch.get_device_module(device)
             self._undo.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))
 
-    def keep_other_generators(self) -> bytes:
+    def save_other_generators(self) -> bytes:
         """Remember Python's generator and NumPy's. The result changes whenever either is used."""
         states = [random.getstate()]
         self._undo.append(functools.partial(random.setstate, states[0]))
@@ -52,13 +52,13 @@ class Rollback:
             self._undo.append(functools.partial(numpy.set_state, states[1]))
         return pickle.dumps(states)
 
-    def keep_batch(self, batch: Any, is_thorough: bool) -> None:
+    def save_batch(self, batch: Any, is_thorough: bool) -> None:
         """Remember the containers and objects in `batch`. Unless `is_thorough`, only the outermost ones."""
-        self._keep(
+        self._save(
             [batch], lambda kind: not _is_library(kind), _MANY_OBJECTS if is_thorough else _FEW_OBJECTS
         )
 
-    def keep_code(self, fn: Any) -> None:
+    def save_code(self, fn: Any) -> None:
         """Remember what a function or module can reach: closures, globals, and the user's own objects.
 
         Other packages' objects, such as a logger, may be in use on their own threads, and are left alone.
@@ -68,9 +68,9 @@ class Rollback:
         def is_users(kind: type) -> bool:
             return _is_record(kind) or (_package(kind) == package and not _is_library(kind))
 
-        self._keep([fn], is_users, _MANY_OBJECTS)
+        self._save([fn], is_users, _MANY_OBJECTS)
 
-    def _keep(self, found: list[Any], enters: Callable[[type], bool], limit: int) -> None:
+    def _save(self, found: list[Any], enters: Callable[[type], bool], limit: int) -> None:
         for item in itertools.islice(found, limit):  # It grows, so this search is breadth first.
             if isinstance(item, Tensor):
                 self.tensors.append(item)
@@ -80,7 +80,7 @@ class Rollback:
                 if len(found) < limit:
                     found += contents
 
-    def keep_attributes(self, tables: list[dict[str, Any]]) -> None:
+    def save_attributes(self, tables: list[dict[str, Any]]) -> None:
         """Remember these dicts, but nothing that they hold. It is cheap enough for every step."""
         self._undo.append(functools.partial(_refill_each, tables, list(map(dict.copy, tables))))
 

@@ -44,7 +44,8 @@ class GradientStream:
     def receiving(self) -> Iterator[Tensor]:
         """Enclose the pass, and deliver at its end the buckets that it left incomplete.
 
-        It yields an extra root and target for the pass. Autograd reaches it first, which tells the pass's id.
+        It yields a marker, which must be an extra root and target of the pass. Autograd reaches it first, and
+        its hook records the pass's id, so that `_take` can ignore a nested backward pass.
         """
         marker = torch.zeros((), device="cpu", requires_grad=True)
         handles = [marker.register_hook(self._note_pass)]

@@ -1,6 +1,6 @@
 """Following every operator in one run of fn, to find the faults that leave no trace in its graph.
 
-That slows each operator down, so a transform watches only some runs: see `EngineHistory.should_watch`.
+That slows each operator down, so a transform watches only some runs: see `EngineHistory.begin_run`.
 """
 
 import contextlib

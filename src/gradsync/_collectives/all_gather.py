@@ -48,10 +48,14 @@ def all_gather(tree: Tree, *, pad: float | None = None, group: Group = None) -> 
     leaves = NamedLeaves(tree, "gs.all_gather", group, _is_plain_rows)
     lists = {path: leaf for path, leaf in leaves.given.items() if isinstance(leaf, list | tuple)}
     rows = {path: _as_rows(leaf, path) for path, leaf in leaves.given.items() if leaf is not None}
-    remarks = [(f"the kind of {name_leaf(path, 'the tree')}", "a list of plain values") for path in lists]
+    handshake_fields = [
+        (f"the kind of {name_leaf(path, 'the tree')}", "a list of plain values") for path in lists
+    ]
     if pad is not None:
-        remarks.append(("pad", "given"))
-    gathered: dict[str, Any] = leaves.reduce(rows, functools.partial(gather_rows, pad=pad), tuple(remarks))
+        handshake_fields.append(("pad", "given"))
+    gathered: dict[str, Any] = leaves.reduce(
+        rows, functools.partial(gather_rows, pad=pad), tuple(handshake_fields)
+    )
     return leaves.rebuild(gathered | {path: type(x)(_unpickled(gathered[path])) for path, x in lists.items()})
 
 

@@ -173,7 +173,7 @@ class Link:
     def send_gradients(self, grads: Sequence[Tensor | None], kinds: Sequence[_Kind]) -> list[Tensor | None]:
         """The gradients of the inputs, from those of the results, which `kinds` describes."""
         call = f"a backward pass through {self.collective.call}"
-        collective = self.collective._replace(call=call, remarks=())
+        collective = self.collective._replace(call=call, handshake_fields=())
         return self._send_derivatives(collective, self.vjp, grads, kinds, in_backward_pass)
 
     def send_tangents(self, tangents: Sequence[Tensor | None], kinds: Sequence[_Kind]) -> list[Tensor | None]:

@@ -74,12 +74,15 @@ class NamedLeaves:
         return found
 
     def reduce(
-        self, tensors: Mapping[str, Tensor], operation: Operation = sum_with_flags, remarks: Pairs = ()
+        self,
+        tensors: Mapping[str, Tensor],
+        operation: Operation = sum_with_flags,
+        handshake_fields: Pairs = (),
     ) -> dict[str, Tensor]:
         """The results of `operation` on `tensors`, by path."""
         names = tuple(path if path is CONSTANTS else repr(path) if path else "the tensor" for path in tensors)
         collective = Collective(
-            self.channel, self._call, self.channel.wire_device(self.device), names, remarks
+            self.channel, self._call, self.channel.wire_device(self.device), names, handshake_fields
         )
         return dict(zip(tensors, run_collective(collective, list(tensors.values()), operation), strict=True))
 

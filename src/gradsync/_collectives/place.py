@@ -36,7 +36,9 @@ def in_forward_code(collective: Collective, scopes: Sequence[Scope]) -> Collecti
         later = sum(1 for _ in itertools.takewhile(lambda number: number > node[1], reversed(numbers)))
         collective = collective._replace(
             call=f"{collective.call} in a backward pass (use gs.checkpoint in place of torch's)",
-            options=(("the region that torch's checkpoint recomputes (use gs.checkpoint)", str(later)),),
+            checksum_fields=(
+                ("the region that torch's checkpoint recomputes (use gs.checkpoint)", str(later)),
+            ),
         )
     return in_piece(collective, scopes)
 
@@ -59,7 +61,10 @@ def in_piece(collective: Collective, scopes: Sequence[Scope]) -> Collective:
     advice = "(around a collective, give every rank the same number of pieces)"
     return collective._replace(
         call=f"{collective.call} in a piece of gs.Microbatches {advice}",
-        options=(*collective.options, (f"the piece of gs.Microbatches {advice}", ", ".join(pieces))),
+        checksum_fields=(
+            *collective.checksum_fields,
+            (f"the piece of gs.Microbatches {advice}", ", ".join(pieces)),
+        ),
     )
 
 
@@ -72,6 +77,6 @@ def transpose_of(exchange: int, vjp: Operation) -> Operation:
     option = "the collective that this pass has reached (use each one's result on every rank)", str(exchange)
 
     def send(collective: Collective, tensors: Sequence[Tensor], flags: Sequence[bool]) -> Reply:
-        return vjp(collective._replace(options=(*collective.options, option)), tensors, flags)
+        return vjp(collective._replace(checksum_fields=(*collective.checksum_fields, option)), tensors, flags)
 
     return send

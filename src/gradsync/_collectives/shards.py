@@ -17,7 +17,7 @@ from gradsync._tree.leaves import Spec, name_leaf
 from gradsync._tree.signature import Signature
 from gradsync._tree.structure import NAMESPACE, Tree, flatten
 from gradsync._wire.gather_shards import gather_shards
-from gradsync._wire.tensors import Collective, sum_tensors
+from gradsync._wire.tensors import Collective, sum_with_flags
 
 
 def shard_channel(placement: Placement) -> Channel:
@@ -29,7 +29,7 @@ def sum_over_shards(partial: Tensor, placement: Placement, call: str) -> Tensor:
     """The sum of `partial` over the ranks that share the rows, in one all-reduce. It records no graph."""
     channel = shard_channel(placement)
     collective = Collective(channel, call, channel.wire_device(partial.device), ("the partial sums",))
-    return sum_tensors(collective, [partial.detach()])[0]
+    return sum_with_flags(collective, [partial.detach()], ()).tensors[0]
 
 
 def holds_distributed(tree: Tree) -> bool:

@@ -63,7 +63,9 @@ def all_mean(tree: Tree, *, group: Group = None) -> Tree:
         parts = [part for mean in means.values() for part in split_count(mean.count)]
         totals[CONSTANTS] = vector(parts, scalar_dtype, leaves.device)
 
-    sums = leaves.reduce(totals, remarks=tuple((f"the kind of {path!r}", "a gs.Mean") for path in means))
+    sums = leaves.reduce(
+        totals, handshake_fields=tuple((f"the kind of {path!r}", "a gs.Mean") for path in means)
+    )
     counts = sums.pop(CONSTANTS).to(widest).view(-1, 2).sum(1).unbind() if means else ()
     count_of = dict(zip(means.values(), counts, strict=True))
     results = {}

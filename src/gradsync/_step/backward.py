@@ -12,6 +12,7 @@ from gradsync._autodiff.passes import Objective, Pass, passes_for
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.streaming import GradientStream
 from gradsync._collectives.averaging import average
+from gradsync._errors import UsageError
 from gradsync._step.call import Call
 from gradsync._step.forward import Forward
 from gradsync._step.loss_options import Mask
@@ -40,12 +41,23 @@ def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: Gradi
     """Give `sink` the gradients of one piece."""
     run = forward.run
     if run is None:
+        _check_equal_shares(weighting)
         for (row, kind), grads in forward.gradients.items():
             for bucket, members in sink.buckets(row).items():
                 sink.add(row, kind, False, bucket, {i: grads[i] for i in members if i in grads})
         return
     passes = eager_passes(call, forward, weighting)
     run_passes(passes, run.inputs, call.bound.mask, sink, run.extra_targets, run.create_graph)
+
+
+def _check_equal_shares(weighting: Weighting) -> None:
+    """A compiled graph has run its passes already, so it is too late to put a share into their seeds."""
+    if any(weighting.shares.get(planned.kind, 1) != 1 for planned in weighting.passes):
+        raise UsageError(
+            "The ranks' pieces have different counts or numbers of rows, and a collective of "
+            "torch.distributed in the compiled fn has mixed their gradients before that could weigh them. "
+            "Give every rank pieces of the same size, or use `compile=False`."
+        )
 
 
 def eager_passes(call: Call, forward: Forward, weighting: Weighting) -> list[tuple[PassPlan, Pass]]:
@@ -69,16 +81,16 @@ def _may_be_awaited(loss: Tensor, forward: Forward) -> bool:
 
 
 def split_passes(
-    planned: Sequence[PassPlan], starts: Mapping[str, tuple[Tensor, Scalar]], scope: Scope
+    plans: Sequence[PassPlan], starts: Mapping[str, tuple[Tensor, Scalar]], scope: Scope
 ) -> list[tuple[PassPlan, Pass]]:
-    """The passes that `planned` takes on this graph. `starts` has each loss with a graph, and its seed."""
+    """The passes that `plans` take on this graph. `starts` has each loss with a graph, and its seed."""
     passes = []
-    for plan in planned:
+    for planned in plans:
         objectives = []
-        for name, stops in plan.stops.items():
+        for name, stops in planned.stops.items():
             value, seed = starts.get(name, (None, 0))
             objectives.append(Objective(name, value, seed, stops))
-        passes += [(plan, backward) for backward in passes_for(objectives, scope)]
+        passes += [(planned, backward) for backward in passes_for(objectives, scope)]
     return passes
 
 
@@ -91,24 +103,24 @@ def run_passes(
     create_graph: bool = False,
 ) -> None:
     """Run `passes` into `sink`. The last one frees the graph."""
-    last_of_row = {plan.row: backward for plan, backward in passes}
-    for plan, backward in passes:
-        add = functools.partial(sink.add, plan.row, plan.kind, backward is last_of_row[plan.row])
-        mask = mask_of(next(iter(plan.stops)))
+    last_of_row = {planned.row: backward for planned, backward in passes}
+    for planned, backward in passes:
+        add = functools.partial(sink.add, planned.row, planned.kind, backward is last_of_row[planned.row])
+        mask = mask_of(next(iter(planned.stops)))
         deliver = add if mask is None else functools.partial(_add_masked, add, mask)
-        buckets, retain = sink.buckets(plan.row), backward is not passes[-1][1]
-        grad_of = functools.partial(grad_through_gates, retain=retain, create_graph=create_graph)
+        buckets, retain = sink.buckets(planned.row), backward is not passes[-1][1]
+        run_pass = functools.partial(grad_through_gates, retain=retain, create_graph=create_graph)
         with named_range("backward", backward.label):
-            roots, seeds, anchors = backward.starts(create_graph)
-            targets = [*map(inputs.__getitem__, plan.inputs), *anchors, *extra_targets]
+            roots, seeds, anchors = backward.prepare(create_graph)
+            targets = [*map(inputs.__getitem__, planned.inputs), *anchors, *extra_targets]
             if len(buckets) > 1:
-                stream = GradientStream({index: inputs[index] for index in plan.inputs}, buckets, deliver)
+                stream = GradientStream({index: inputs[index] for index in planned.inputs}, buckets, deliver)
                 if sink.is_sending:
                     stream.skip_unreachable(roots)
                 with stream.receiving() as marker:
-                    grad_of([*roots, marker], [*seeds, marker.detach()], [*targets, marker])
+                    run_pass([*roots, marker], [*seeds, marker.detach()], [*targets, marker])
             else:
-                grads = zip(plan.inputs, grad_of(roots, seeds, targets), strict=False)
+                grads = zip(planned.inputs, run_pass(roots, seeds, targets), strict=False)
                 for bucket in buckets:
                     deliver(bucket, {index: grad for index, grad in grads if grad is not None})
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,11 @@ from gradsync._collectives.data import warn_if_padded
 from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
+from gradsync._recent import keep_recent
+from gradsync._step.cache import cache_of
 from gradsync._step.losses import Kinds
 from gradsync._step.options import Options, StepConfig
-from gradsync._step.plan import Plan, planner_of
+from gradsync._step.plan import Plan, make_plan
 from gradsync._step.state import StateLayout, StateTransfer
 from gradsync._torch.clones import clone_each
 from gradsync._transport.world import default_device
@@ -59,9 +61,10 @@ class Call:
         channel: Channel | None = None,
         is_first: bool = True,
     ) -> None:
-        self.channel, self.is_first = channel, is_first
-        """A `Step` that has never run may share its planner with another closure, so it is audited again."""
-        self.fn, self.options, self.loss_options = self._config = config
+        self.fn, self.options, self.loss_options = config
+        self.channel = channel
+        self.is_first = is_first
+        """Whether the `Step` has never run. It may share a cache with another closure, so it is audited."""
         self.positions = _positions(self.options, len(args))
         everything = itertools.chain(enumerate(args), kwargs.items())
         self.batches: dict[Any, Microbatches] = {k: v for k, v in everything if isinstance(v, Microbatches)}
@@ -94,13 +97,17 @@ class Call:
             )
         self.state: Tree = self._args[1] if self.options.has_state else None
         self.bound = self.loss_options.bound_to(self.params)
-        self.planner = planner_of(config, self.bound)
+        self.cache = cache_of(config, self.bound)
+        self.dtype = self.cache.dtype
         self.scale = self.as_scalar(self.options.scale)
 
     def as_scalar(self, scalar: Scalar) -> Scalar:
         """A 0-d CPU tensor as a Python number, and any other in the dtype of the losses' values."""
         scalar = on_host(scalar)
-        return scalar.to(self.planner.dtype) if isinstance(scalar, Tensor) else scalar
+        return scalar.to(self.dtype) if isinstance(scalar, Tensor) else scalar
+
+    def as_scalars(self, counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
+        return {kind: self.as_scalar(count) for kind, count in counts.items()}
 
     def seed(self, name: str) -> Scalar:
         """What the backward pass starts from at the mean of the loss called `name`."""
@@ -108,15 +115,18 @@ class Call:
 
     def plan(self, kinds: Kinds, state: StateLayout | None = None, wire: WireOptions | None = None) -> Plan:
         """The plan for these losses. A call that sends nothing needs no `wire`."""
-        return self.planner.plan(self._config, self.bound, kinds, state, wire or _NO_WIRE)
+        key, plans = (tuple(kinds.items()), state, wire), self.cache.plans
+        if (plan := plans.get(key)) is None:
+            plan = make_plan(self.options, self.bound, kinds, state, wire or _NO_WIRE, self.dtype)
+            keep_recent(plans, key, plan, 32)
+        return plan
 
     def wire_options(self, channel: Channel) -> WireOptions:
         options, device = self.options, channel.wire_device(self.params.device or default_device())
         if self.params.is_distributed:
             check_shards_within(self.params, options.group, options.call)
         if options.wire_dtype == torch.bfloat16 and channel.size >= _MANY_RANKS:
-            self.planner.warn_once(
-                "wire_dtype",
+            self.cache.warnings.give(
                 f"wire_dtype is bfloat16 on {channel.size} ranks. The sum is rounded to 8 bits each time "
                 "that a rank's part is added, so its error grows with the ranks, to several percent. Leave "
                 "out `wire_dtype`, and use `overlap=True` or more micro-batches if the network is slow.",
@@ -131,8 +141,8 @@ class Call:
         """The way over the wire for the `new` state, if the call has state."""
         if not self.options.has_state:
             return None
-        rules, planner = self.options.state_rules, self.planner
-        return StateTransfer(self.state, new, rules, planner, planner.dtype, channel, device)
+        rules = self.options.state_rules
+        return StateTransfer(self.state, new, rules, self.cache, self.dtype, channel, device)
 
     def pieces(self) -> Iterator[Piece]:
         if not self.batches:

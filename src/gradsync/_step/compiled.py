@@ -20,16 +20,14 @@ from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff import tags
 from gradsync._autodiff.audit import check_unwritten
-from gradsync._autodiff.generators import keeping_generators
 from gradsync._autodiff.graph import is_foreign_function, reachable
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tracing import tracing
 from gradsync._context import Setting
 from gradsync._errors import UsageError
-from gradsync._guard.channels import alone
 from gradsync._step.backward import run_backward
 from gradsync._step.call import Call, Piece, split_result
-from gradsync._step.forward import Forward, run_eagerly
+from gradsync._step.forward import Forward, dry_run
 from gradsync._step.gradient_graph import (
     OTHER_LOSSES,
     GradientGraph,
@@ -39,12 +37,11 @@ from gradsync._step.gradient_graph import (
     traced,
 )
 from gradsync._step.local import LeafSums
-from gradsync._step.losses import PLAIN, parse
+from gradsync._step.losses import parse
 from gradsync._step.weighting import Weighting
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import compile_graph, compiler_settings
 from gradsync._torch.profiler import named_range
-from gradsync._torch.writes import undoing_writes
 from gradsync._tree.scalars import on_host, vector
 from gradsync._tree.structure import Tree
 
@@ -56,7 +53,7 @@ _compiling = threading.RLock()
 def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     """Run `fn` and its backward passes on one piece, as a graph that is compiled if none fits."""
     writes = write_counts(call.inputs)
-    program: _Program | None = call.planner.program
+    program: _Program | None = call.cache.program
     forward = None
     if program is not None and program.names:
         with contextlib.suppress(_NoGraph):  # If fn is at fault, the trial says so in the usual words.
@@ -70,7 +67,7 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
 
 def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
     trial = _run_trial(call, piece, state)
-    program = call.planner.program = call.planner.program or _Program()
+    program = call.cache.program = call.cache.program or _Program()
     program.names = [*program.names, *(name for name in trial.losses.kinds if name not in program.names)]
     for static_ints in (False, True):  # Some derivatives cannot take an integer that varies.
         try:
@@ -85,25 +82,13 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
 
 
 def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
-    with (
-        alone(),
-        keeping_generators(call.inputs[0].device),
-        undoing_writes(),
-        tracing.trial(),
-        _TrialChecks() as checks,
-        run_eagerly(*call.with_copies(piece), state) as forward,
-    ):
-        call.loss_options.check(forward.losses.kinds)
+    before = call.user_collectives()
+    with tracing.trial(), _TrialChecks() as checks, dry_run(call, piece, state) as forward:
         assert forward.run is not None
         losses = forward.run.result[0]
-        if forward.has_user_collectives and not call.plan(losses.kinds).trained <= {PLAIN}:
-            raise UsageError(
-                "A gs.Mean cannot be compiled with a collective of torch.distributed in fn, since its count "
-                "would weigh the gradient only after the ranks had mixed it. Use `compile=False`."
-            )
         weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
         run_backward(call, forward, weighting, LeafSums(len(call.inputs), in_place=True))
-    return Trial(losses, forward.tags, checks.has_functions)
+    return Trial(losses, forward.tags, checks.has_functions, call.user_collectives() != before)
 
 
 class _TrialChecks(TorchFunctionMode):
@@ -140,7 +125,7 @@ _attempt: ContextVar[_Attempt] = ContextVar("attempt")
 
 
 class _Program:
-    """The graphs of one function under one planner."""
+    """The graphs of one function under one `StepCache`."""
 
     _serial = itertools.count()
 
@@ -157,7 +142,7 @@ class _Program:
         """Without a `trial`, only a graph that exists may run."""
         options, device = call.options, call.inputs[0].device
         attempt = _Attempt(call, [x.detach().requires_grad_() for x in call.inputs], self.names, trial)
-        seeds = vector([call.seed(name) for name in attempt.names], call.planner.dtype, device)
+        seeds = vector([call.seed(name) for name in attempt.names], call.dtype, device)
         constants = [seeds, *distinct_masks(call.bound)]
         args, kwargs = call.arguments(attempt.leaves, state, piece)
         try:
@@ -181,7 +166,14 @@ class _Program:
             raise UsageError(f"fn cannot be compiled. {OTHER_LOSSES}")
         gradients = attempt.graph.by_row_and_kind(attempt.gradients)
         values = parsed.map(lambda x: on_host(x.detach()))
-        return Forward(values, release(new_state), release(aux), attempt.graph.tags, gradients=gradients)
+        return Forward(
+            values,
+            release(new_state),
+            release(aux),
+            attempt.graph.tags,
+            has_user_collectives=attempt.graph.has_user_collectives,
+            gradients=gradients,
+        )
 
 
 def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:

@@ -7,23 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsync._autodiff.generators import keeping_generators
-from gradsync._guard.channels import alone, channel_of
+from gradsync._guard.channels import channel_of
 from gradsync._step.accumulator import Accumulator
 from gradsync._step.backward import eager_passes, run_backward
 from gradsync._step.call import Call
-from gradsync._step.forward import run_eagerly
+from gradsync._step.forward import dry_run
 from gradsync._step.losses import LONE
 from gradsync._step.options import StepConfig
 from gradsync._step.weighting import (
     Weighting,
-    can_merge_passes,
+    by_local_counts,
     needs_global_counts,
     overlap_obstacle,
+    passes_of,
     read_on_host,
 )
-from gradsync._torch.writes import undoing_writes
-from gradsync._transport.world import default_device
 from gradsync._tree.structure import prefixes
 from gradsync._values.table import Table
 
@@ -71,26 +69,21 @@ class _Reached:
 def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
     call, options = Call(config, args, kwargs), config.options
     by_loss = Call(config._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
-    accumulator, sink = Accumulator(call.state, call.planner.dtype), _Reached(len(call.inputs))
+    accumulator, sink = Accumulator(call.state, call.dtype), _Reached(len(call.inputs))
     passes, short_passes, count_exchanges, obstacle = 0, 0, 0, None
     has_peers = options.sync and channel_of(options.group).size > 1
     for piece in call.pieces():
-        with (
-            alone(keep_collectives=has_peers),
-            keeping_generators(call.params.device or default_device()),
-            undoing_writes(),
-            run_eagerly(*call.with_copies(piece), accumulator.state) as forward,
-        ):
-            call.loss_options.check(forward.losses.kinds)
+        with dry_run(call, piece, accumulator.state, keep_collectives=has_peers) as forward:
             accumulator.add(forward)
             if not options.differentiates:
                 continue
             plan, counts = call.plan(forward.losses.kinds), read_on_host(forward.losses.counts)
             as_run = forward._replace(run=None) if options.compile else forward
             count_exchanges += needs_global_counts(plan, as_run, piece)
-            planned = Weighting(
-                plan.passes if can_merge_passes(as_run, piece) else plan.passes_by_count, counts
-            )
+            if options.sync:
+                planned = Weighting(passes_of(plan, as_run, piece), counts)
+            else:
+                planned = by_local_counts(plan, as_run, piece, counts)
             for _, backward in eager_passes(call, forward, planned):
                 passes, short_passes = passes + 1, short_passes + len(backward.short_passes)
             obstacle = overlap_obstacle(plan, as_run, piece)
@@ -103,8 +96,8 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if short_passes:
         notes[-1] += f", and {short_passes} more as far as a stopped tag"
     if options.differentiates:
-        engines = call.planner.engines
-        notes.append(f"Engine: {engines.engine}" + (f", since {engines.reason}" if engines.reason else ""))
+        history = call.cache.history
+        notes.append(f"Engine: {history.engine}" + (f", since {history.reason}" if history.reason else ""))
     size, traffic = _traffic(call, accumulator, count_exchanges) if options.sync else (0, "0 all-reduces")
     notes.append(f"On the wire: {size:,} bytes in {traffic}")
     if options.overlap and options.sync:

@@ -10,15 +10,19 @@ from torch import Tensor
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.fallback import run_forward
 from gradsync._autodiff.forward_run import ForwardRun, Task
+from gradsync._autodiff.generators import keeping_generators
 from gradsync._autodiff.refusals import advising
 from gradsync._autodiff.release import release
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
+from gradsync._guard.channels import alone
 from gradsync._step.call import Call, Piece, split_result
 from gradsync._step.losses import Losses, parse
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.profiler import named_range
+from gradsync._torch.writes import undoing_writes
+from gradsync._transport.world import default_device
 from gradsync._tree.scalars import Scalar, on_host
 from gradsync._tree.structure import Tree, map_tensors
 
@@ -67,17 +71,15 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         yield Forward(losses.map(_released), None, release(aux), tags)
         return
 
-    released: Losses | None = None
-
     def trained(result: tuple[Losses, Tree, Tree]) -> dict[str, Tensor]:
         """The losses that will be differentiated. CPU counts can be read only now, outside torch.func."""
-        nonlocal released
-        released = result[0].map(_released)
+        losses = result[0]
+        counts = losses._replace(values={}).map(_released)
         return {
             name: x
-            for name, x in result[0].values.items()
+            for name, x in losses.values.items()
             if isinstance(x, Tensor)
-            and not (call.loss_options.is_metric(name) or released.counts_nothing(released.kinds[name]))
+            and not (call.loss_options.is_metric(name) or counts.counts_nothing(losses.kinds[name]))
         }
 
     task = Task(
@@ -95,19 +97,32 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         must_audit=call.is_first,
     )
     before = call.user_collectives()
-    run = run_forward(task, call.planner.engines)
+    run = run_forward(task, call.cache.history)
     with run.differentiating():
         losses, new_state, aux = run.result
-        keep, scope = run.keeps_graph, run.scope
+        scope = run.scope
         yield Forward(
-            losses.map(without_dead_wrappers) if keep or released is None else released,
-            map_tensors(without_dead_wrappers, new_state) if keep else release(new_state),
+            losses.map(without_dead_wrappers if run.is_differentiated else _released),
+            map_tensors(without_dead_wrappers, new_state) if run.is_differentiated else release(new_state),
             release(aux),
             scope.state(Tags).produced,
             scope.state(CollectiveChain).has_collectives,
             call.user_collectives() != before,
             run,
         )
+
+
+@contextlib.contextmanager
+def dry_run(call: Call, piece: Piece, state: Tree, keep_collectives: bool = False) -> Iterator[Forward]:
+    """An extra eager run, on this rank alone, that leaves the batch, tensors and generators as they were."""
+    with (
+        alone(keep_collectives),
+        keeping_generators(call.params.device or default_device()),
+        undoing_writes(),
+        run_eagerly(*call.with_copies(piece), state) as forward,
+    ):
+        call.loss_options.check(forward.losses.kinds)
+        yield forward
 
 
 def _released(x: Tensor) -> Scalar:

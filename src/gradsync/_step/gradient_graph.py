@@ -34,6 +34,8 @@ class Trial(NamedTuple):
     tags: set[str]
     has_functions: bool
     """Whether it ran the backward of a user's own `autograd.Function`."""
+    has_user_collectives: bool
+    """Whether it called `torch.distributed` itself, in either pass."""
 
 
 def distinct_masks(bound: BoundOptions) -> list[Tensor]:
@@ -86,6 +88,7 @@ class GradientGraph:
             )
         self._call, self._trial, self._names = call, trial, names
         self.tags, self.losses = trial.tags, self.losses_of(trial.losses)
+        self.has_user_collectives = trial.has_user_collectives
         places = {id(x): place for place, x in enumerate(inputs)}
         self._input_positions = [places.get(id(leaf)) for leaf in leaves]
         self._passes = call.plan(trial.losses.kinds).passes_by_count

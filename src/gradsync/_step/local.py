@@ -63,7 +63,7 @@ class LocalGradients(LeafSums):
 
     def weigh(self, forward: Forward, piece: Piece) -> Weighting:
         plan = self._call.plan(self._accumulator.kinds)
-        counts = {kind: self._call.as_scalar(count) for kind, count in forward.losses.counts.items()}
+        counts = self._call.as_scalars(forward.losses.counts)
         if forward.has_own_collectives or self._call.options.unused == "none":
             counts = read_on_host(counts)
         weighting = by_local_counts(plan, forward, piece, counts)
@@ -73,11 +73,11 @@ class LocalGradients(LeafSums):
 
     def finish(self) -> Result:
         call, accumulator, specs = self._call, self._accumulator, self._call.params.input_specs
-        counts = {kind: call.as_scalar(count) for kind, count in accumulator.counts.items()}
+        counts = call.as_scalars(accumulator.counts)
         values = {
             name: as_value(
                 average(accumulator.totals.get(name, 0.0), counts.get(kind, 0)),
-                call.planner.dtype,
+                call.dtype,
                 specs[0].device,
             )
             for name, kind in accumulator.kinds.items()

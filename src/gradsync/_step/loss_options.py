@@ -29,7 +29,10 @@ class Mask(NamedTuple):
 
 
 class LossOptions:
-    """The options that are given by loss. A name covers all the losses under it, and the longest one wins."""
+    """The options that are given by loss. A name covers all the losses under it.
+
+    For weights and masks the longest name wins. Stops add up.
+    """
 
     def __init__(self, weights: Weights | None = None, masks: Masks | None = None, stop: Stop | None = None):
         self._positions = None
@@ -93,7 +96,7 @@ class BoundOptions:
     """`LossOptions`, with the masks spread over the inputs of one tree of parameters."""
 
     def __init__(self, options: LossOptions, params: Signature) -> None:
-        self.params = params
+        self.options, self.params = options, params
         self.mask_tensors: dict[str, Tensor] = {}
         """The mask leaves that are tensors, by the names that messages give them."""
         self._masks: dict[str, Mask] = {}
@@ -105,7 +108,7 @@ class BoundOptions:
             leaves = [every[index] for index in params.inexact]
             key: list[Hashable] = list(leaves)
             for index, leaf in enumerate(leaves):
-                if type(leaf) is not bool and isinstance(leaf, Tensor):
+                if isinstance(leaf, Tensor):
                     self.mask_tensors[f"masks[{name!r}] for {params.names[index]}"] = leaf
                     key[index] = "tensor", numbers.setdefault(id(leaf), len(numbers))
             self._masks[name] = Mask(leaves, tuple(key))

@@ -59,8 +59,8 @@ def _run(
                 f"{options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
             )
         call = Call(config, args, kwargs, channel, is_first=last is None)
-        last = last or call.planner.last_shape
-        accumulator = Accumulator(call.state, call.planner.dtype)
+        last = last or call.cache.last_shape
+        accumulator = Accumulator(call.state, call.dtype)
         if channel is None:
             gradients = LocalGradients(call, accumulator)
         else:
@@ -69,20 +69,20 @@ def _run(
             _run_piece(call, piece, accumulator, gradients)
         result = gradients.finish()
     except BaseException as error:
-        if isinstance(gradients, SyncedGradients) and gradients.reduction is not None:
-            gradients.reduction.abandon()
+        if channel is not None and gradients is not None and gradients.is_sending:
+            channel.abandon()
         elif channel is not None and not isinstance(error, MismatchError | ReplicaError):
             channel.failures += 1  # The peers learn of it in the next exchange.
         raise
 
     _warn_of_missing_tags(call, accumulator)
-    if result.kinds != accumulator.kinds:
+    if result.kinds != accumulator.kinds:  # The peers have filled in a `None`, and so brought new names.
         call.loss_options.check(result.kinds)
     if ALL_ABSENT in result.kinds:
         result = _all_absent(result, last)
     structure = structure_for(result.kinds, [accumulator.structure, last and last.structure])
-    call.planner.last_shape = ResultShape(result.kinds, structure)
-    return Finished(call, accumulator, result, call.planner.last_shape)
+    call.cache.last_shape = ResultShape(result.kinds, structure)
+    return Finished(call, accumulator, result, call.cache.last_shape)
 
 
 def _run_piece(
@@ -103,9 +103,9 @@ def _run_piece(
 
 
 def _warn_of_backward_collective(call: Call, weighting: Weighting) -> None:
-    if not weighting.shares and any(planned.kind != PLAIN for planned in weighting.passes):
-        call.planner.warn_once(
-            "backward collective",
+    may_differ = call.piece_sizes is not None or any(planned.kind != PLAIN for planned in weighting.passes)
+    if may_differ and not weighting.shares:
+        call.cache.warnings.give(
             "A hook or an autograd.Function ran a collective during the backward pass, and none during the "
             "forward pass. It mixed the ranks' gradients before their counts had weighed them. Use "
             "`gs.all_sum` or `gs.all_gather` in the loss, or return `total / gs.all_mean(count)`.",
@@ -131,10 +131,10 @@ def _warn_of_missing_tags(call: Call, accumulator: Accumulator) -> None:
     if not accumulator.totals:
         return
     for tag in sorted(call.loss_options.stopped - accumulator.tags):
-        call.planner.warn_once(
-            ("tag", tag),
+        call.cache.warnings.give(
             f"stop names the tag {tag!r}, which fn did not produce, so nothing was stopped there. Mark the "
             f"tensor with `x = gs.tag(x, name)`.{did_you_mean(tag, accumulator.tags)}",
+            subject=f"tag {tag}",
         )
 
 

@@ -26,6 +26,7 @@ from gradsync._step.weighting import (
     by_own_counts,
     needs_global_counts,
     overlap_obstacle,
+    passes_of,
     read_on_host,
 )
 from gradsync._wire.grad_buffer import GradBuffer
@@ -43,13 +44,14 @@ class SyncedGradients:
         self._call, self._accumulator, self._channel, self._last = call, accumulator, channel, last
         self._wire = call.wire_options(channel)
         self._predivisor = channel.size if self._wire.device.type == "cpu" else 1
-        """Gradients are divided by this on their way in. Where the count equals it, that saves a pass."""
+        """Gradients are divided by this on their way in. See the end of [Note: counts]."""
         self._plan: Plan
         self._state: StateTransfer | None = None
         self._weighting = Weighting((), {})
         self._is_plan_final = False
         """Whether the ranks have agreed on the losses of the whole call."""
         self._buffers: dict[str, GradBuffer] = {}
+        """By the kind of the passes that add to it. A Jacobian's rows share the one for `EVERY_KIND`."""
         self.reduction: Reduction | None = None
         """The exchange of the buffer, once it has begun."""
 
@@ -67,10 +69,11 @@ class SyncedGradients:
         if forward.run is not None:
             forward.run.scope.state(CollectiveChain).notes = plan.kinds
 
-        counts = {kind: self._call.as_scalar(count) for kind, count in forward.losses.counts.items()}
+        counts = self._call.as_scalars(forward.losses.counts)
         if needs_global_counts(plan, forward, piece):
             totals = total_counts(plan, forward.losses.counts, self._channel)
-            self._weighting = by_global_counts(plan, piece, read_on_host(counts), totals, self._channel.size)
+            passes = passes_of(plan, forward, piece)
+            self._weighting = by_global_counts(passes, read_on_host(counts), totals, self._channel.size)
         else:
             self._weighting = by_own_counts(
                 plan, read_on_host(counts) if self._call.options.unused == "none" else counts
@@ -106,7 +109,7 @@ class SyncedGradients:
         totals, counts, senders = plan.scalars.unpack(summed)
         counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.
         values = {
-            name: as_value(average(totals[name], counts.get(kind, 1)), call.planner.dtype, self._wire.device)
+            name: as_value(average(totals[name], counts.get(kind, 1)), call.dtype, self._wire.device)
             for name, kind in plan.kinds.items()
         }
         rows = {}
@@ -130,6 +133,7 @@ class SyncedGradients:
             return call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
 
         def next_manifest(kinds: Kinds) -> Manifest:
+            """This rank's next exchange. If the channel expects it, a rank with a `None` need not ask."""
             plan = plan_for(kinds)
             if plan.combines_counts or counts_come_next(plan):
                 return plan.counts_manifest
@@ -158,6 +162,7 @@ class SyncedGradients:
         buffer = self._buffer(first)
         is_merged = any(planned.kind == EVERY_KIND for planned in self._weighting.passes)
         if self._plan.combines_counts and not is_merged:
+            # The counts are final now, so each kind's buffer is multiplied by R / N, and they are added up.
             totals = total_counts(self._plan, self._accumulator.counts, self._channel)
             buffer.scale(average(self._channel.size, totals.get(first, 1)))
             for kind in list(self._buffers)[1:]:

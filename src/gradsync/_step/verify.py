@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff.generators import generator_states, keeping_generators
+from gradsync._autodiff.interrupts import run_with_repairs
 from gradsync._collectives.shards import gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channels import alone, channel_of
 from gradsync._step.accumulator import Result
 from gradsync._step.call import Call
 from gradsync._step.losses import LONE, PLAIN
-from gradsync._step.options import Options
+from gradsync._step.options import Options, StepConfig
 from gradsync._step.pipeline import run_call
 from gradsync._step.step import Step, config_of
 from gradsync._transport.world import default_device
@@ -72,7 +73,10 @@ def verify(step: Step, *args: Any) -> Verification:
         raise UsageError(
             "Call `gs.verify(step, params, batch)`, with a step from `gs.value_and_grad` or its kin."
         )
-    config = config_of(step)
+    return run_with_repairs(lambda: _verify(config_of(step), args))
+
+
+def _verify(config: StepConfig, args: tuple[Any, ...]) -> Verification:
     options = config.options
     eager = config._replace(options=dataclasses.replace(options, compile=False))
     channel = channel_of(options.group)
@@ -127,14 +131,12 @@ def _measured(result: Result, call: Call) -> dict[str, Tensor]:
     """Each leaf of each row; the values, for a step that takes no gradient."""
     if not call.inputs:
         return {name or LONE: value for name, value in result.values.items()}
-    params = call.params
-    return {
-        join(row, params.paths[index]): leaves[position]
-        if position in leaves
-        else params.specs[index].zeros()
-        for row, leaves in result.rows.items()
-        for position, index in enumerate(params.inexact)
-    }
+    params, measured = call.params, {}
+    for row, leaves in result.rows.items():
+        for position, index in enumerate(params.inexact):
+            name = join(row, params.paths[index]) if call.options.per_loss else params.paths[index]
+            measured[name] = leaves[position] if position in leaves else params.specs[index].zeros()
+    return measured
 
 
 def _largest(x: Tensor) -> float:

@@ -1,9 +1,10 @@
 """How a piece's counts weigh its gradients.
 
 [Note: counts]
-A backward pass starts from each loss's mean over this piece, never from a total. So a tensor hook, an
-`autograd.Function` and float16 see the same numbers however the loss was written. The piece's count `n` then
-enters in two parts: the *share* multiplies the seed, and the *factor* multiplies the finished gradient.
+A backward pass is always that of each loss's mean over this piece: a total of `n` things is seeded with
+`1 / n`. So a tensor hook, an `autograd.Function` and float16 see the same numbers however the loss was
+written. The count `n` then enters in two parts: the *share* multiplies the seed, and the *factor* multiplies
+the finished gradient.
 
 With `N` for the global count of a kind, `M` for the count of this piece on all ranks, and `R` ranks:
 
@@ -14,8 +15,10 @@ With `N` for the global count of a kind, `M` for the count of this piece on all 
     a collective in the loss        as above        n R / M    M / R    as above         as above
 
 A collective mixes the ranks' gradients during the pass, so the factor must then be the same on every rank. A
-compiled graph cannot pause for the global counts, and is treated as micro-batches are. On a CPU, the factor
-and the final divisor are both divided by `R`, which often saves the final division.
+compiled graph cannot pause for the global counts, and is treated as micro-batches are.
+
+On a CPU, the factor and the final divisor are both divided by `R`. The first division comes free with the
+copy into the buffer, and the second is then often by 1, which saves going over the whole buffer again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,7 +43,11 @@ class Weighting(NamedTuple):
     factors: Mapping[str, Scalar] = {}
 
 
-def can_merge_passes(forward: Forward, piece: Piece) -> bool:
+def passes_of(plan: Plan, forward: Forward, piece: Piece) -> Sequence[PassPlan]:
+    return plan.passes if _can_merge_passes(forward, piece) else plan.passes_by_count
+
+
+def _can_merge_passes(forward: Forward, piece: Piece) -> bool:
     """Whether the final counts can be known before the backward pass, so that all kinds can share one."""
     return piece.number is None and not forward.is_compiled
 
@@ -49,7 +56,7 @@ def needs_global_counts(plan: Plan, forward: Forward, piece: Piece) -> bool:
     """Whether the ranks must add up their counts before this piece's backward passes."""
     if forward.has_any_collectives:  # Whole batches of plain losses all have the count 1.
         return not (piece.number is None and plan.trained <= {PLAIN})
-    return plan.combines_counts and can_merge_passes(forward, piece)
+    return plan.combines_counts and _can_merge_passes(forward, piece)
 
 
 def by_own_counts(plan: Plan, counts: Mapping[str, Scalar]) -> Weighting:
@@ -57,11 +64,10 @@ def by_own_counts(plan: Plan, counts: Mapping[str, Scalar]) -> Weighting:
 
 
 def by_global_counts(
-    plan: Plan, piece: Piece, counts: Mapping[str, Scalar], totals: Mapping[str, Scalar], ranks: int
+    passes: Sequence[PassPlan], counts: Mapping[str, Scalar], totals: Mapping[str, Scalar], ranks: int
 ) -> Weighting:
     shares = {kind: average(counts.get(kind, 0) * ranks, total) for kind, total in totals.items()}
     factors = {kind: total / ranks for kind, total in totals.items()}
-    passes = plan.passes if piece.number is None else plan.passes_by_count
     return Weighting(passes, counts, shares, factors)
 
 
@@ -69,7 +75,7 @@ def by_local_counts(plan: Plan, forward: Forward, piece: Piece, counts: Mapping[
     """The weighting of a call with `sync=False`. A whole batch needs none, as its means are the result."""
     if forward.has_own_collectives:  # It mixes the ranks' gradients, so each count must be in its seed.
         return Weighting(plan.passes_by_count, counts, shares=counts)
-    if can_merge_passes(forward, piece) and not any(isinstance(count, Tensor) for count in counts.values()):
+    if _can_merge_passes(forward, piece) and not any(isinstance(count, Tensor) for count in counts.values()):
         return Weighting(plan.passes, counts)
     return by_own_counts(plan, counts)
 

@@ -66,9 +66,9 @@ class Tail(NamedTuple):
     """The number of floats in the state."""
     dtype: torch.dtype = torch.float32
     """The narrowest dtype that will do."""
-    leaves: Mapping[str, str] = {}
+    state_fields: Mapping[str, str] = {}
     """A description of each leaf of the state, on which the ranks must agree."""
-    notes: Mapping[str, str] = {}
+    loss_kinds: Mapping[str, str] = {}
     """The kind of each loss."""
 
 
@@ -109,7 +109,7 @@ class BufferLayout:
         """The buckets that have a scalar in the tail, which says when they were complete."""
         self.size = self.state_span.stop + tail.scalars + len(self.timed_buckets) + CHECKSUM_SIZE
 
-        self._fields = {**params.describe(params.inexact), **tail.leaves}
+        self._fields = {**params.describe(params.inexact), **tail.state_fields}
         self._fields["the gradients on the wire"] = "; ".join(
             f"{len(inputs)} leaves ({hash(tuple(inputs)) % 10**6}) for {row}" for row, inputs in rows.items()
         )
@@ -126,7 +126,7 @@ class BufferLayout:
                 self.wire.call,
                 self._fields | {"the order of the buckets": str(hash(order))},
                 device=self.wire.device,
-                notes=self.tail.notes,
+                notes=self.tail.loss_kinds,
                 collectives=collectives,
             )
             self._schedules[order] = messages, manifest

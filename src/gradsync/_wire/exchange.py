@@ -16,7 +16,7 @@ from gradsync._tree.scalars import Scalar, vector
 
 
 class Exchange:
-    """Making one checks that the ranks agree on `manifest`. It must then be finished or abandoned."""
+    """Making one checks that the ranks agree on `manifest`. It ends in `finish` or `channel.abandon`."""
 
     def __init__(
         self,
@@ -52,10 +52,6 @@ class Exchange:
             self._channel.start_all_reduce(flat).wait()
         self._channel.finish(self._checksum, self._manifest, slot)
         return summed
-
-    def abandon(self) -> None:
-        """After an error on this rank, release the peers from the remaining collectives. They raise."""
-        self._channel.abandon()
 
 
 def scalars_manifest(

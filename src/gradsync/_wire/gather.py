@@ -109,7 +109,7 @@ def _scatter_rows(
 ) -> Reply:
     """The `Operation` that sums gathered tensors over the ranks, and gives each rank its own part.
 
-    The caller's `options` must make sure that all ranks have the `blocks` of the same gather.
+    The caller's `checksum_fields` must make sure that all ranks have the `blocks` of the same gather.
     """
     chosen = [blocks[name] for name in collective.names]
     dtype = widest_real(x.dtype for x in tensors)
@@ -140,7 +140,7 @@ def _exchange_shapes(
     header = collective._replace(
         device=collective.channel.wire_device(),
         names=tuple(f"the shapes of {name}" for name in collective.names[: len(tables)]),
-        remarks=(*collective.remarks, *kinds),
+        handshake_fields=(*collective.handshake_fields, *kinds),
     )
     reply = sum_with_flags(header, tables, flags)
     if header.device.type != "cpu":  # Under NCCL alone it went by the GPU, whose checksum is read late.

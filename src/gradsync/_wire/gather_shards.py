@@ -29,7 +29,7 @@ def gather_shards(
             parts = [padded(shards[index], _rows(specs[index], channel.size)).reshape(-1) for index in group]
             pending.append(exchange.start((torch.cat(parts) if parts[1:] else parts[0]).to(manifest.device)))
     except BaseException:
-        exchange.abandon()
+        channel.abandon()
         raise
     whole = {}
     for group in groups:

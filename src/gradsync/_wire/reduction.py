@@ -46,7 +46,6 @@ class Reduction:
         self._completed: dict[int, int] = {}
         """When each bucket was complete, counted in buckets."""
         self._exchange = Exchange(channel, self._manifest, replicated)
-        self.abandon = self._exchange.abandon
 
     def complete(self, number: int) -> None:
         """Nothing more will be added to this bucket. Send all that is next in the order and complete."""

@@ -25,11 +25,11 @@ class Collective(NamedTuple):
     call: str
     device: torch.device
     names: tuple[str, ...]
-    remarks: Pairs = ()
+    handshake_fields: Pairs = ()
     """What else the ranks must agree on. A new value costs a handshake."""
     notes: Pairs = ()
     """The kind of each loss, for a rank that is unsure of its own."""
-    options: Pairs = ()
+    checksum_fields: Pairs = ()
     """What the ranks must agree on, but may change with every call. The checksum compares it."""
 
 
@@ -48,22 +48,20 @@ class Reply(NamedTuple):
     """Takes the gradients of any of the results to those of their inputs."""
 
 
-def sum_tensors(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The sums over the ranks. Integers and bools come back as int64. No tensor may require grad."""
-    return sum_with_flags(collective, tensors, ()).tensors
-
-
 def sum_with_flags(collective: Collective, tensors: Sequence[Tensor], flags: Sequence[bool]) -> Reply:
-    """The sum as an `Operation`. It is its own transpose."""
-    channel, call, device, names, remarks, notes, options = collective
+    """The sums over the ranks, as an `Operation` that is its own transpose.
+
+    Integers and bools come back as int64. No tensor may require grad.
+    """
+    channel, call, device, names, handshake_fields, notes, checksum_fields = collective
     traits = tuple([(x.shape, x.dtype) for x in tensors])
-    layout, manifest = _describe(call, device, names, remarks, notes, traits, len(flags))
+    layout, manifest = _describe(call, device, names, handshake_fields, notes, traits, len(flags))
     dense = [x if x.layout is torch.strided else x.to_dense() for x in tensors]
     [(_, size, dtype)] = manifest.collectives
     flat = allocate(size, dtype, device)
     slots = layout.views(flat)
     layout.write(slots, dense)
-    counts = Exchange(channel, manifest, ReplicatedValues(dict(options))).finish(flat, flags)
+    counts = Exchange(channel, manifest, ReplicatedValues(dict(checksum_fields))).finish(flat, flags)
     return Reply(list(map(_like, layout.read(slots), dense)), counts, sum_with_flags, sum_with_flags)
 
 
@@ -79,14 +77,14 @@ def _describe(
     call: str,
     device: torch.device,
     names: tuple[str, ...],
-    remarks: Pairs,
+    handshake_fields: Pairs,
     notes: Pairs,
     traits: tuple[tuple[torch.Size, torch.dtype], ...],
     flags: int,
 ) -> tuple[Layout, Manifest]:
     # The slots are row-major, since ranks that compute the same shapes need not get the same strides.
     specs = [Spec.of(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in traits]
-    leaves = dict(zip(names, map(str, specs), strict=True)) | dict(remarks)
+    leaves = dict(zip(names, map(str, specs), strict=True)) | dict(handshake_fields)
     layout = Layout(specs)
     collectives = (("all_reduce", layout.size + flags + CHECKSUM_SIZE, widest_real(layout.dtypes)),)
     return layout, Manifest(call, leaves, device=device, notes=dict(notes), collectives=collectives)
