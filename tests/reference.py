@@ -77,3 +77,19 @@ def counting():
 
     with Counter():
         yield counts
+
+
+class SideLoss(torch.autograd.Function):
+    """Returns `x`, and gives `side` the gradient 1, as mixture-of-experts code does."""
+
+    @staticmethod
+    def forward(x, side):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.new_ones(())

@@ -8,7 +8,7 @@ from torch import nn
 import gradsync as gs
 from tests.autodiff.test_reentry import Reentrant, two_layers
 from tests.modules.test_functional import moved
-from tests.reference import assert_exact, module_grads, randn, refused
+from tests.reference import SideLoss, assert_exact, module_grads, randn, refused
 
 
 def test_a_parameters_hook_runs_once_on_its_whole_gradient(engine):
@@ -67,20 +67,6 @@ def test_a_tensors_hook_that_reads_the_module_sees_the_given_parameters(engine):
     params, twin = moved(model, params)
     forward(twin).backward()
     assert_exact(gs.grad(lambda p: apply.call(p, forward), engine=engine)(params), module_grads(twin))
-
-
-class SideLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(x, side):
-        return x.clone()
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(inputs[1])
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, torch.ones_like(ctx.saved_tensors[0])
 
 
 def routed(p):

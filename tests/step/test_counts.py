@@ -8,7 +8,16 @@ import torch.distributed as dist
 
 import gradsync as gs
 from gradsync._step import cache, compiled
-from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn, refused
+from tests.reference import (
+    F64,
+    SideLoss,
+    assert_exact,
+    assert_same_bits,
+    counting,
+    plain_grad,
+    randn,
+    refused,
+)
 
 TASKS = 12
 
@@ -72,22 +81,6 @@ def test_a_loss_that_counts_nothing_keeps_its_nan_out_of_a_shared_pass(engine, s
     w = randn(3)
     values, grad = gs.value_and_grad(fn, engine=engine, sync=sync)(w, torch.zeros(3, dtype=F64))
     assert_exact((values[1].item(), grad), (0.0, 1 - w.tanh().square()))
-
-
-class SideLoss(torch.autograd.Function):
-    """Returns `x`, and gives `side` the gradient 1, as mixture-of-experts code does."""
-
-    @staticmethod
-    def forward(x, side):
-        return x.clone()
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        pass
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, grad.new_ones(())
 
 
 @pytest.mark.parametrize(("second_count", "pieces"), [(False, None), (False, 2), (True, None)])

@@ -1,6 +1,6 @@
 """What the ranks settle before they sum their gradients: which losses there are, and the counts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from gradsync._guard.channel import Channel
 from gradsync._guard.manifest import Manifest
@@ -18,17 +18,13 @@ def likely_kinds(accumulator: Accumulator, last: Kinds) -> Kinds:
     return with_empty_means(resolve(accumulator.kinds, [last]), accumulator.counts)
 
 
-def agreed_kinds(
-    accumulator: Accumulator, last: Kinds, channel: Channel, next_manifest: Callable[[Kinds], Manifest]
-) -> Kinds:
-    """The kinds of all ranks. A rank with a `None` asks its peers.
+def agreed_kinds(accumulator: Accumulator, guess: Kinds, channel: Channel, next_exchange: Manifest) -> Kinds:
+    """The kinds of all ranks, for a rank that returned a `None`.
 
-    It need not ask if the last call's kinds give the very exchange that the channel predicts.
+    It need not ask its peers if, by its `guess`, the `next_exchange` is the very one that they predict.
     """
-    own, guess = accumulator.kinds, likely_kinds(accumulator, last)
-    if guess is own:
-        return own
-    if guess.keys() == own.keys() and UNKNOWN not in guess.values() and channel.expects(next_manifest(guess)):
+    own = accumulator.kinds
+    if guess.keys() == own.keys() and UNKNOWN not in guess.values() and channel.expects(next_exchange):
         return guess
     return with_empty_means(resolve(own, channel.ask(dict(own))), accumulator.counts)
 

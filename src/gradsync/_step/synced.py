@@ -3,7 +3,7 @@
 See [Note: counts] in `weighting.py`, and [Note: the gradient buffer] in `_wire/buffer_layout.py`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -11,12 +11,11 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._collectives.averaging import average
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
-from gradsync._guard.manifest import Manifest
 from gradsync._step.accumulator import Accumulator, Result, as_value
 from gradsync._step.agreement import agreed_kinds, likely_kinds, total_counts
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
-from gradsync._step.losses import Kinds
+from gradsync._step.losses import UNKNOWN, Kinds
 from gradsync._step.plan import EVERY_KIND, Plan
 from gradsync._step.state import StateTransfer
 from gradsync._step.tail import Sums
@@ -34,7 +33,7 @@ from gradsync._wire.reduction import Reduction, schedule_of
 
 
 class SyncedGradients:
-    """The sink of a synced call. It weighs each piece, and finishes with the exchange.
+    """Takes the gradients of a synced call. It weighs each piece, and finishes with the exchange.
 
     There is one buffer. Only where several counts go into one gradient and are not known until the end, as
     under micro-batches, does each kind keep a buffer of its own until then.
@@ -52,20 +51,19 @@ class SyncedGradients:
         """Whether the ranks have agreed on the losses of the whole call."""
         self._buffers: dict[str, GradBuffer] = {}
         """By the kind of the passes that add to it. A Jacobian's rows share the one for `EVERY_KIND`."""
-        self.reduction: Reduction | None = None
+        self._reduction: Reduction | None = None
         """The exchange of the buffer, once it has begun."""
 
     @property
     def is_sending(self) -> bool:
-        return self.reduction is not None
+        return self._reduction is not None
 
     def weigh(self, forward: Forward, piece: Piece) -> Weighting:
         """Find the plan after a forward pass, and settle with the peers what its backward passes need."""
-        plan = self._update_plan(
-            must_agree=piece.is_last or forward.has_any_collectives,
-            counts_come_next=lambda plan: needs_global_counts(plan, forward, piece),
-        )
-        self._is_plan_final = piece.is_last
+        self._guess_plan()
+        if piece.is_last or forward.has_any_collectives:
+            self._agree_on_plan(sends_counts=needs_global_counts(self._plan, forward, piece))
+        plan, self._is_plan_final = self._plan, piece.is_last
         if forward.run is not None:
             forward.run.scope.state(CollectiveChain).notes = plan.kinds
 
@@ -79,7 +77,7 @@ class SyncedGradients:
                 plan, read_on_host(counts) if self._call.options.unused == "none" else counts
             )
         if self._wire.overlap and overlap_obstacle(plan, forward, piece) is None:
-            self.reduction = self._begin_reduction()
+            self._reduction = self._begin_reduction()
         return self._weighting
 
     def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
@@ -90,21 +88,21 @@ class SyncedGradients:
         if grads and (isinstance(factor, Tensor) or factor != 0):
             buffer = self._buffer(EVERY_KIND if self._call.options.per_loss else kind)
             buffer.add(bucket, grads, factor / self._predivisor)
-        if is_final and self.reduction is not None:
-            self.reduction.complete(bucket)
+        if is_final and self._reduction is not None:
+            self._reduction.complete(bucket)
 
     def finish(self) -> Result:
         """Sum everything over the ranks, and turn the sums into means."""
-        call, accumulator = self._call, self._accumulator
-        plan = self._plan if self._is_plan_final else self._update_plan(must_agree=True)
-        self.reduction = self.reduction or self._begin_reduction()
-        buffer, own = (
-            self.reduction.buffer,
-            Sums(accumulator.totals, accumulator.counts, min(accumulator.pieces, 1)),
-        )
+        if not self._is_plan_final:
+            self._guess_plan()
+            self._agree_on_plan()
+        call, accumulator, plan = self._call, self._accumulator, self._plan
+        self._reduction = self._reduction or self._begin_reduction()
+        buffer = self._reduction.buffer
+        own = Sums(accumulator.totals, accumulator.counts, senders=min(accumulator.pieces, 1))
         if self._state is not None:
             self._state.write(buffer.flat[plan.layout.state_span], accumulator.pieces > 0)
-        summed = self.reduction.finish(plan.scalars.pack(own, call.piece_sizes is not None, buffer.used))
+        summed = self._reduction.finish(plan.scalars.pack(own, call.piece_sizes is not None, buffer.used))
 
         totals, counts, senders = plan.scalars.unpack(summed)
         counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.
@@ -122,33 +120,30 @@ class SyncedGradients:
         state = self._state and self._state.read(buffer.flat[plan.layout.state_span], senders)
         return Result(plan.kinds, values, rows, state, senders)
 
-    def _update_plan(
-        self, must_agree: bool, counts_come_next: Callable[[Plan], bool] = lambda plan: False
-    ) -> Plan:
-        """The plan for the losses so far. Unless the ranks `must_agree` on it now, it is a guess."""
-        call, accumulator = self._call, self._accumulator
-        self._state = call.state_transfer(accumulator.state, self._channel, self._wire.device)
+    def _guess_plan(self) -> None:
+        """Take the plan for the state and the losses so far, with each `None` as it was in the last call."""
+        accumulator = self._accumulator
+        self._state = self._call.state_transfer(accumulator.state, self._channel, self._wire.device)
+        self._take_plan(likely_kinds(accumulator, self._last))
 
-        def plan_for(kinds: Kinds) -> Plan:
-            return call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
-
-        def next_manifest(kinds: Kinds) -> Manifest:
-            """This rank's next exchange. If the channel expects it, a rank with a `None` need not ask."""
-            plan = plan_for(kinds)
-            if plan.combines_counts or counts_come_next(plan):
-                return plan.counts_manifest
-            return schedule_of(plan.layout, self._channel)[1]
-
-        if must_agree:
-            self._plan = plan_for(agreed_kinds(accumulator, self._last, self._channel, next_manifest))
+    def _agree_on_plan(self, sends_counts: bool = False) -> None:
+        """Replace the guess by the plan of all ranks. With `sends_counts`, the counts are sent next."""
+        if UNKNOWN not in self._accumulator.kinds.values():
+            return
+        guess = self._plan
+        if sends_counts or guess.combines_counts:
+            next_exchange = guess.counts_manifest
         else:
-            self._plan = plan_for(likely_kinds(accumulator, self._last))
-        return self._plan
+            _, next_exchange = schedule_of(guess.layout, self._channel)
+        self._take_plan(agreed_kinds(self._accumulator, guess.kinds, self._channel, next_exchange))
+
+    def _take_plan(self, kinds: Kinds) -> None:
+        self._plan = self._call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
 
     def _buffer(self, kind: str) -> GradBuffer:
         """The buffer for `kind`. If a later piece has changed the plan, its contents move to a new one."""
-        if self.reduction is not None:
-            return self.reduction.buffer
+        if self._reduction is not None:
+            return self._reduction.buffer
         old = self._buffers.get(kind)
         if old is None or old.layout is not self._plan.layout:
             self._buffers[kind] = GradBuffer(self._plan.layout)
