@@ -112,6 +112,17 @@ def test_a_pass_starts_from_a_mean_however_the_loss_is_written(ranks, engine, se
     assert_exact(ranks(2, work), [[plain_grad(lambda p: errors(p, x).mean(), params)] * 3] * 2)
 
 
+def test_a_running_count_that_goes_on_leaves_an_earlier_mean_alone(engine):
+    def fn(w):
+        count = torch.tensor(2)
+        first = gs.Mean(2 * w[0], count)
+        count += 3
+        return first, gs.Mean(5 * w[1], count)
+
+    values, grad = gs.value_and_grad(fn, engine=engine)(torch.tensor([1.0, 2.0]))
+    assert (values, grad.tolist()) == ((1, 2), [1, 1])
+
+
 class Gather(torch.autograd.Function):
     """The differentiable all-gather that contrastive code often brings."""
 
@@ -181,6 +192,7 @@ def test_a_compiled_collective_of_torchs_needs_equal_counts(ranks):
                 step(w, pieces(4 + 8 * world.rank))
             step, x = gs.grad(counted, compile=True), torch.full((2,), 1.0 + world.rank)
             assert step(w, x, torch.tensor(2)) == 3 * (1 + 8) / 2 + 0.5
+            assert step(w, x, torch.tensor(0)) == 0.5
             with refused("different counts or numbers of rows"):
                 step(w, x, torch.tensor(1 + 2 * world.rank))
         assert gs.grad(fn)(w, pieces(4 + 8 * world.rank)) == 3 * (1 + 3 * 8) / 4

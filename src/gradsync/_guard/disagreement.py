@@ -76,8 +76,9 @@ def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
         return ReplicaError(
             f"Replicas differ in {listing(map(_Quoted, found))}: {values}. Start from `gs.broadcast(model)`, "
             "load a checkpoint on every rank, sync every gradient, and give every rank the same optimizer "
-            "and learning rate. A closure for L-BFGS must return the global loss, not this rank's: pass it "
-            "through `gs.all_mean`. Inputs that are meant to differ need a transform with `sync=False`."
+            "and learning rate. Clipping needs the leaves in one order on all ranks. A closure for L-BFGS "
+            "must return the global loss, not this rank's: pass it through `gs.all_mean`. Inputs that are "
+            "meant to differ need a transform with `sync=False`."
         )
     return MismatchError(
         f"Ranks disagree on this call, but only {name_ranks(reports)} reported in time. Look at the others' "

@@ -23,7 +23,8 @@ def global_norm(tree: Tree) -> Tensor:
         norm = sqrt(sum over all entries x of |x|^2)
 
     Synced gradients are the same on every rank, so their norm needs no communication. Sharded leaves cost
-    one all-reduce of a number, so every rank must make the call. The norm is differentiable.
+    one all-reduce of a number, so every rank must make the call. The norm is differentiable. As in torch, its
+    last bit depends on the order of the leaves, so that must be the same on every rank.
 
     Args:
         tree: Any pytree. Other leaves, such as `None`, are ignored.

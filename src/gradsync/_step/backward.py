@@ -52,7 +52,8 @@ def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: Gradi
 
 def _check_equal_shares(weighting: Weighting) -> None:
     """A compiled graph has run its passes already, so it is too late to put a share into their seeds."""
-    if any(weighting.shares.get(planned.kind, 1) != 1 for planned in weighting.passes):
+    kinds = {planned.kind for planned in weighting.passes} & weighting.shares.keys()
+    if any(weighting.shares[kind] != 1 and weighting.factors[kind] != 0 for kind in kinds):
         raise UsageError(
             "The ranks' pieces have different counts or numbers of rows, and a collective of "
             "torch.distributed in the compiled fn has mixed their gradients before that could weigh them. "

@@ -34,7 +34,8 @@ class Mean:
     """
 
     def __init__(self, total: Tree, count: Scalar) -> None:
-        self.count = count
+        # A running count may go on with `count += ...`, which would change a tensor but not a number.
+        self.count = count.clone() if isinstance(count, Tensor) else count
         self._given, self._is_total = total, True
 
     @classmethod
