@@ -25,8 +25,8 @@ from gradsync._tree.leaves import Spec, widest_real
 from gradsync._tree.signature import Signature
 from gradsync._wire.layout import Layout, ShardedLayout
 
-# Small buckets let the first message leave early, and large ones keep a fast network busy.
-_BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 16, 2**22, 2**25
+# Small buckets free the raw gradients early, and large ones cost less Python and keep a fast network busy.
+_BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 16, 2**24, 2**25
 
 
 class Bucket(NamedTuple):
@@ -153,7 +153,9 @@ class BufferLayout:
     def _cut(self, inputs: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Layout]]:
         """The buckets of one row. Leaves that are sharded differently never share one."""
         sizes = {index: math.prod(self.specs[index].shape) * self.dtype.itemsize for index in inputs}
-        limit = min(max(sum(sizes.values()) // _BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
+        # With overlap, smaller buckets also let the first message leave sooner.
+        least = _MIN_BUCKET_BYTES // 4 if self.wire.overlap else _MIN_BUCKET_BYTES
+        limit = min(max(sum(sizes.values()) // _BUCKETS_IN_A_ROW, least), _MAX_BUCKET_BYTES)
         for placement in dict.fromkeys(_sharding(self.specs[index]) for index in inputs):
             alike = [index for index in inputs if _sharding(self.specs[index]) == placement]
             for members in _runs(alike, sizes, limit):
