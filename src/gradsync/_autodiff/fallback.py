@@ -31,7 +31,7 @@ def run_forward(task: Task, history: EngineHistory) -> ForwardRun:
     is_watched = is_outermost and history.begin_run()
     if history.is_automatic and history.engine == "func" and is_outermost:
         return _run_with_fallback(task, history, is_watched)
-    # Inside another transform, "autograd" follows the engine around it.
+    # A nested "auto" asks for plain autograd, since `record` then joins an enclosing torch.func by itself.
     engine = "autograd" if history.is_automatic and active_scopes() else history.engine
     return ForwardRun(task, history, engine, is_watched, CollectiveLog())
 

@@ -108,7 +108,8 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     rows = [
         _row(call, name, kind, accumulator.tags, reached, paths) for name, kind in accumulator.kinds.items()
     ]
-    table = Table(title, ["loss", "kind", "weight", "stops", "mask keeps", "reaches"], rows, 6, notes)
+    header = ["loss", "kind", "weight", "stops", "mask keeps", "reaches"]
+    table = Table(title, header, rows, labels=len(header), notes=notes)
     return Explanation(reached, unreached, passes, size, table)
 
 

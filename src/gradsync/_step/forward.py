@@ -74,7 +74,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     def trained(result: tuple[Losses, Tree, Tree]) -> dict[str, Tensor]:
         """The losses that will be differentiated. CPU counts can be read only now, outside torch.func."""
         losses = result[0]
-        counts = losses._replace(values={}).map(_released)
+        counts = losses._replace(values={}).map(_released)  # Only the counts need to be read here.
         return {
             name: x
             for name, x in losses.values.items()

@@ -89,17 +89,19 @@ def make_plan(
         tail = tail._replace(
             state=state.size, dtype=widest_real([dtype, state.dtype]), state_fields=state.leaves
         )
-    merged = passes(combines_counts)
+    merged = passes(are_merged=combines_counts)
     return Plan(
-        dict(kinds),
-        trained,
-        combines_counts,
-        merged,
-        passes(False),
-        {planned.row: planned.kind for planned in merged},
-        scalars,
-        BufferLayout(bound.params, rows, tail, wire),
-        scalars_manifest(wire.call, {}, tail.loss_kinds, scalars.counts_size, dtype, wire.device),
+        kinds=dict(kinds),
+        trained=trained,
+        combines_counts=combines_counts,
+        passes=merged,
+        passes_by_count=passes(are_merged=False),
+        divisors={planned.row: planned.kind for planned in merged},
+        scalars=scalars,
+        layout=BufferLayout(bound.params, rows, tail, wire),
+        counts_manifest=scalars_manifest(
+            wire.call, {}, tail.loss_kinds, scalars.counts_size, dtype, wire.device
+        ),
     )
 
 

@@ -44,6 +44,7 @@ class Weighting(NamedTuple):
 
 
 def passes_of(plan: Plan, forward: Forward, piece: Piece) -> Sequence[PassPlan]:
+    """The backward passes of a synced piece."""
     return plan.passes if _can_merge_passes(forward, piece) else plan.passes_by_count
 
 
