@@ -11,10 +11,23 @@ import os
 import models
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradsync as gs
+
+
+@functools.cache
+def torch_group():
+    """The baselines' process group, with the threads that torch gives it when `gs.init` does not make it."""
+    return dist.new_group()
+
+
+def ddp(model, **options):
+    return DistributedDataParallel(
+        model, process_group=torch_group(), gradient_as_bucket_view=True, **options
+    )
 
 
 def tokens(device):
@@ -22,13 +35,13 @@ def tokens(device):
 
 
 def ddp_step(model, loss, batch, wrap=lambda ddp: ddp, **options):
-    ddp = wrap(DistributedDataParallel(model, gradient_as_bucket_view=True, **options))
+    wrapped = wrap(ddp(model, **options))
     named = dict(model.named_parameters())
 
     def step():
         for x in named.values():
             x.grad = None
-        loss(ddp, batch).backward()
+        loss(wrapped, batch).backward()
 
     return step, lambda: {name: x.grad for name, x in named.items()}
 
@@ -47,7 +60,7 @@ def gradsync_step(model, loss, batch, **options):
 def reduce_flat(tensors):
     """Average `tensors` with one all-reduce, and return views of the result."""
     flat = torch.cat([x.reshape(-1) for x in tensors])
-    dist.all_reduce(flat)
+    dist.all_reduce(flat, group=torch_group())
     parts = flat.div_(dist.get_world_size()).split([x.numel() for x in tensors])
     return [part.view_as(x) for part, x in zip(parts, tensors, strict=True)]
 
@@ -138,7 +151,7 @@ def counted_tasks(device):
 
     def by_hand(model, labels):
         counts = (labels >= 0).sum(1)
-        dist.all_reduce(counts)
+        dist.all_reduce(counts, group=torch_group())
         return (torch.stack(model(x, labels)) / counts.clamp(min=1)).sum() * dist.get_world_size()
 
     return gradsync_step(ours, means, labels), ddp_step(theirs, by_hand, labels)
@@ -230,9 +243,10 @@ def gradsync_training(model, loss, batch, *, clips, donate, fused, **options):
 
 def torch_training(model, loss, batch, *, clips, fused, uses_fsdp=False):
     if uses_fsdp:
+        mesh = DeviceMesh.from_group(torch_group(), batch.device.type)
         for module in [*(layer for layer in model if isinstance(layer, torch.nn.Linear)), model]:
-            fully_shard(module)
-    wrapped = model if uses_fsdp else DistributedDataParallel(model, gradient_as_bucket_view=True)
+            fully_shard(module, mesh=mesh)
+    wrapped = model if uses_fsdp else ddp(model)
     named = dict(model.named_parameters())
     adamw = torch.optim.AdamW(named.values(), lr=1e-4, fused=fused)
 

@@ -51,9 +51,10 @@ def main():
     parser.add_argument("row", choices=ROWS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--no-polling", action="store_true")
+    parser.add_argument("--plain-gloo", action="store_true")
     args = parser.parse_args()
-    if args.no_polling:
+    if args.plain_gloo:
+        dist.init_process_group("gloo")
         transport._SECONDS_TO_POLL = 0
     world = gs.init(device=args.device)
     torch.manual_seed(world.rank)

@@ -19,6 +19,7 @@ from gradsync._guard.channels import channels
 from gradsync._guard.rendezvous import meet, refuse_shared_gpu
 from gradsync._transport.launchers import Place, find_place
 from gradsync._transport.store import open_store
+from gradsync._transport.transport import starting_threads_of
 from gradsync._transport.world import (
     World,
     choose_backend,
@@ -83,14 +84,16 @@ def _make_group(place: Place, backend: str, device: torch.device, seconds: float
         refuse_shared_gpu(store, f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}")
     if "gloo" in backend and "ccl" in backend:  # gloo carries little here, so it need not connect every pair.
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
-    dist.init_process_group(
-        backend,
-        store=timed.request(lambda whole: PrefixStore(store.prefix, whole)),
-        rank=place.rank,
-        world_size=place.size,
-        timeout=timedelta(seconds=seconds),
-        device_id=device if on_nccl else None,
-    )
+    prefixed = timed.request(lambda whole: PrefixStore(store.prefix, whole))
+    with starting_threads_of(backend):
+        dist.init_process_group(
+            backend,
+            store=prefixed,
+            rank=place.rank,
+            world_size=place.size,
+            timeout=timedelta(seconds=seconds),
+            device_id=device if on_nccl else None,
+        )
     group = dist.group.WORLD
     assert group is not None
     _made_here.add(group)

@@ -2,14 +2,22 @@
 
 The host waits for gloo's collectives. NCCL's are *queued*: a device runs them in order while the host goes
 on, and waiting for one only makes the current stream wait.
+
+[Note: gloo on busy cores]
+A thread that writes to one of gloo's sockets holds a lock, on which gloo's socket thread spins. If the socket
+thread has just pushed that thread off its core, and no core is spare, it spins until the scheduler next runs.
+So the threads of a group that `gs.init` makes never preempt another, and every wait begins with short naps,
+whose timers run the scheduler.
 """
 
+import contextlib
 import ctypes
 import functools
+import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -25,6 +33,21 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+@contextlib.contextmanager
+def starting_threads_of(backend: str) -> Iterator[None]:
+    """Enclose the making of a group. See [Note: gloo on busy cores].
+
+    A new thread inherits its maker's policy, and one under Linux's SCHED_BATCH preempts none when it wakes.
+    """
+    with contextlib.ExitStack() as afterwards:
+        if sys.platform == "linux" and backend in ("gloo", "cpu:gloo"):
+            with contextlib.suppress(OSError):  # A sandbox may forbid it, which only costs time.
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                    afterwards.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class Transfer:
     """A collective that has started. `result` may be called once it has ended."""
 
@@ -33,11 +56,7 @@ class Transfer:
         self.started_at = time.monotonic()
 
     def succeeds_promptly(self) -> bool:
-        """Poll for a short while, between naps. After a failure it is false, and `ends_within` raises.
-
-        gloo's socket thread spins on a lock whose holder it may have pushed off its core. With no core to
-        spare that lasts until the scheduler next runs, which a timer brings forward by milliseconds.
-        """
+        """Poll for a short while, between naps. After a failure it is false, and `ends_within` raises."""
         deadline = time.monotonic() + _SECONDS_TO_POLL
         for work in self._works:
             while not self._is_queued and not work.is_completed():
