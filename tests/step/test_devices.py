@@ -36,13 +36,6 @@ def busy_step(device, engine, transform=gs.value_and_grad, rank=0, **options):
     return lambda: step(params, state, gs.Microbatches.split(x, 2))
 
 
-@pytest.fixture
-def fake_world():
-    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    yield
-    dist.destroy_process_group()
-
-
 @pytest.mark.usefixtures("fake_world")
 @pytest.mark.parametrize("transform", [gs.value_and_grad, gs.value_and_jacobian])
 @pytest.mark.parametrize("wire_dtype", [None, torch.bfloat16])

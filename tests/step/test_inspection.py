@@ -56,6 +56,34 @@ def test_explain_tells_what_the_step_then_does(ranks, engine):
     assert "&lt;a&gt;" in told._repr_html_()
 
 
+@pytest.mark.parametrize(("count", "passes"), [(int, 1), (torch.tensor, 1), ("pieces", 4)])
+def test_explain_counts_the_passes_of_a_step_that_does_not_sync(count, passes):
+    seen = []
+
+    def fn(w, rows):
+        y = w * rows
+        y.register_hook(seen.append)
+        size = len(rows) if count == "pieces" else count(len(rows))
+        return gs.Mean(y.sum(), size), gs.Mean(y[0], size - 1)
+
+    step, rows = gs.grad(fn, sync=False), randn(4)
+    args = randn(), gs.Microbatches.split(rows, 2) if count == "pieces" else rows
+    step(*args)
+    assert len(seen) == passes
+    assert step.explain(*args).passes == passes
+
+
+def test_verify_repairs_what_an_interrupt_leaves_behind():
+    def fn(w, x):
+        torch.set_grad_enabled(False)
+        torch.autograd.forward_ad._set_fwd_grad_enabled(False).__enter__()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        gs.verify(gs.grad(fn, engine="autograd"), randn(3), randn(4, 3))
+    assert (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()) == (True, True)
+
+
 def test_explain_runs_no_collective_even_inside_the_loss(ranks):
     def work(world):
         step = gs.grad(lambda w: gs.all_gather(w).sum())

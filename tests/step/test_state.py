@@ -4,11 +4,9 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.ao.quantization import MinMaxObserver
 from torch.testing import assert_close
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import gradsync as gs
 from tests.reference import F64, assert_exact, counting, randn, refused
@@ -302,13 +300,6 @@ def test_ranks_that_differ_in_the_option_are_told(ranks, other):
             step(other if world.rank else {"rows": "sum"})
 
     ranks(2, work)
-
-
-@pytest.fixture
-def fake_world():
-    dist.init_process_group("fake", rank=1, world_size=8, store=FakeStore())
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.usefixtures("fake_world")

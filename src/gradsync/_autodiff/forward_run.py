@@ -103,7 +103,7 @@ class ForwardRun:
         if is_autocasting(device.type):  # Its cache would keep every step's stand-ins, and their casts.
             self.scope.exits.callback(torch.clear_autocast_cache)
         # One extra input anchors the chain of collectives, so that every rank's passes cross all of them.
-        inputs = [*task.inputs, torch.zeros((), device=device)]
+        inputs = [*task.inputs, torch.scalar_tensor(0, device=device)]
         with contextlib.ExitStack() as around:
             # A derivative that fn takes must stay on this thread, as those of `grad_of` do.
             around.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -1,13 +1,15 @@
 """Adding up the losses of a call's pieces on one rank."""
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradsync._collectives.averaging import average
 from gradsync._errors import UsageError, listing
 from gradsync._step.forward import Forward
-from gradsync._step.losses import ALL_ABSENT, UNKNOWN, Kinds, Losses, resolve
+from gradsync._step.losses import ALL_ABSENT, UNKNOWN, Kinds, Losses, resolve, with_empty_means
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import Structure, Tree
 
@@ -51,6 +53,12 @@ class Accumulator:
             if value is not None and not losses.counts_nothing(losses.kinds[name]):
                 _increase(self.totals, name, self._total(value, losses, losses.kinds[name]))
 
+    def kinds_with(self, others: Iterable[Kinds]) -> Kinds:
+        """This rank's kinds, with each `None` replaced by what `others` have in its place."""
+        if UNKNOWN not in self.kinds.values():
+            return self.kinds
+        return with_empty_means(resolve(self.kinds, others), self.counts)
+
     def _total(self, value: Scalar, losses: Losses, kind: str) -> Scalar:
         count = losses.counts[kind]
         if isinstance(value, Tensor):
@@ -82,9 +90,19 @@ class Accumulator:
             self.structure = structure
 
 
-def as_value(value: Scalar, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A loss's value as users get it: a 0-d tensor that owns its memory."""
-    return value.to(dtype) if isinstance(value, Tensor) else torch.full((), value, dtype=dtype, device=device)
+def mean_values(
+    kinds: Kinds,
+    totals: Mapping[str, Scalar],
+    counts: Mapping[str, Scalar],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """Each loss's value as users get it: a 0-d tensor that owns its memory."""
+    means = {name: average(totals.get(name, 0.0), counts.get(kind, 0)) for name, kind in kinds.items()}
+    return {
+        name: x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype, device=device)
+        for name, x in means.items()
+    }
 
 
 def _increase(sums: dict[str, Scalar], key: str, amount: Scalar) -> None:

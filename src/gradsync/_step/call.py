@@ -1,10 +1,11 @@
 """The arguments of one call of a transform, and the parts of `fn`'s result."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ from gradsync._tree.structure import Structure, Tree, flatten
 from gradsync._values.microbatches import Microbatches, rows_of, source_of
 from gradsync._wire.buffer_layout import WireOptions
 
+Arguments: TypeAlias = dict[int | str, Any]
+"""Some of a call's arguments, by position or keyword."""
 _END = object()
 _NO_WIRE = WireOptions("", torch.device("cpu"), ranks=1)
 _MANY_RANKS = 128
@@ -36,8 +39,8 @@ _MANY_RANKS = 128
 class Piece(NamedTuple):
     """One micro-batch, or the whole batch."""
 
-    arguments: dict[int | str, Tree]
-    """The value of each `Microbatches` argument, by position or keyword."""
+    arguments: Arguments
+    """The value of each `Microbatches` argument."""
     weight: int
     """What it counts for in a plain loss."""
     number: int | None
@@ -62,13 +65,17 @@ class Call:
         is_first: bool = True,
     ) -> None:
         self.fn, self.options, self.loss_options = config
+        if self.options.differentiates and torch.is_inference_mode_enabled():
+            raise UsageError(
+                f"{self.options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
+            )
         self.channel = channel
         self.is_first = is_first
         """Whether the `Step` has never run. It may share a cache with another closure, so it is audited."""
-        self.positions = _positions(self.options, len(args))
-        everything = itertools.chain(enumerate(args), kwargs.items())
-        self.batches: dict[Any, Microbatches] = {k: v for k, v in everything if isinstance(v, Microbatches)}
-        if self.batches.keys() & set(self.positions):
+        self._positions = _positions(self.options.argnums, self.options.has_state, len(args))
+        self._count, self._given = len(args), _by_key(args, kwargs)
+        self.batches = {key: x for key, x in self._given.items() if isinstance(x, Microbatches)}
+        if not self.batches.keys().isdisjoint(self._positions):
             raise UsageError(
                 "argnums points to a gs.Microbatches, which has no single gradient. For gradients of "
                 "activations, loop over the pieces with `sync=False`."
@@ -80,13 +87,11 @@ class Call:
             (rows for b in self.batches.values() if (rows := rows_of(b)) is not None), None
         )
 
-        self._leaves, self.structure = self._parameters(args)
+        self._leaves, self.structure = self._parameters()
         self.params = signature_of(self._leaves, self.structure, "the parameters")
-        others = [x for position, x in enumerate(args) if position not in self.positions]
-        self._args, self._kwargs = args, kwargs
-        if self.params.is_distributed or holds_distributed((others, kwargs)):
-            self._args, self._kwargs = gather_tree((args, kwargs), self.options.call)
-            self._leaves = self._parameters(self._args)[0]
+        if self.params.is_distributed or holds_distributed([*self._without(self._positions).values()]):
+            self._given = _by_key(*gather_tree((args, kwargs), self.options.call))
+            self._leaves = self._parameters()[0]
             if not self.options.sync:  # This rank's own gradient is whole.
                 self.params = signature_of(self._leaves, self.structure, "the parameters")
         self.inputs: list[Tensor] = [self._leaves[index] for index in self.params.inexact]
@@ -95,7 +100,7 @@ class Call:
                 f"Argument {self.options.argnums} has no floating or complex tensor to differentiate. Pass "
                 "the parameters there, or point `argnums` to them."
             )
-        self.state: Tree = self._args[1] if self.options.has_state else None
+        self.state: Tree = self._given[1] if self.options.has_state else None
         self.bound = self.loss_options.bound_to(self.params)
         self.cache = cache_of(config, self.bound)
         self.dtype = self.cache.dtype
@@ -162,40 +167,39 @@ class Call:
 
     def arguments(
         self, inputs: Sequence[Tensor], state: Tree, piece: Piece
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> tuple[list[Any], dict[Any, Any]]:
         """What to call `fn` with."""
         leaves = list(self._leaves)
         for index, x in zip(self.params.inexact, inputs, strict=True):
             leaves[index] = x
         chosen = self.structure.unflatten(leaves)
         trees = [chosen] if isinstance(self.options.argnums, int) else chosen
-        given = dict(zip(self.positions, trees, strict=True)) | piece.arguments
+        given = self._given | dict(zip(self._positions, trees, strict=True)) | piece.arguments
         if self.options.has_state:  # fn may update it in place, and the old one must still show what changed.
             given[1] = _cloned(state)
-        args, kwargs = list(self._args), dict(self._kwargs)
-        for key, value in given.items():
-            if isinstance(key, str):
-                kwargs[key] = value
-            else:
-                args[key] = value
-        return args, kwargs
+        return [given.pop(position) for position in range(self._count)], given
 
     def batch(self, piece: Piece) -> list[Any]:
         """The arguments that `fn` gets as they are: all but the parameters and the state."""
-        given = dict([*enumerate(self._args), *self._kwargs.items(), *piece.arguments.items()])
-        ours = {*self.positions, 1} if self.options.has_state else set(self.positions)
-        return [value for key, value in given.items() if key not in ours]
+        others = self._without((*self._positions, 1) if self.options.has_state else self._positions)
+        return list((others | piece.arguments).values())
 
     def with_copies(self, piece: Piece) -> tuple["Call", Piece]:
         """This call and piece, for an extra run of `fn` that must not change the caller's arguments."""
         duplicate = copy.copy(self)
-        duplicate._args = tuple(x if n in self.positions else copy_batch(x) for n, x in enumerate(self._args))
-        duplicate._kwargs = copy_batch(self._kwargs)
+        duplicate._given = self._given | copy_batch(self._without(self._positions))
         return duplicate, piece._replace(arguments=copy_batch(piece.arguments))
 
-    def _parameters(self, args: tuple[Any, ...]) -> tuple[list[Any], Structure]:
-        chosen = tuple(args[position] for position in self.positions)
+    def _without(self, positions: Sequence[int]) -> Arguments:
+        return {key: x for key, x in self._given.items() if key not in positions}
+
+    def _parameters(self) -> tuple[list[Any], Structure]:
+        chosen = tuple(map(self._given.get, self._positions))
         return flatten(chosen[0] if isinstance(self.options.argnums, int) else chosen)
+
+
+def _by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    return dict([*enumerate(args), *kwargs.items()])
 
 
 def _cloned(state: Tree) -> Tree:
@@ -204,17 +208,18 @@ def _cloned(state: Tree) -> Tree:
     return structure.unflatten([next(clones) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
-def _positions(options: Options, count: int) -> list[int]:
-    given = [options.argnums] if isinstance(options.argnums, int) else options.argnums
+@functools.lru_cache
+def _positions(argnums: int | tuple[int, ...], has_state: bool, count: int) -> tuple[int, ...]:
+    given = [argnums] if isinstance(argnums, int) else argnums
     if not all(-count <= position < count for position in given):
         raise UsageError(
-            f"argnums is {options.argnums!r}, but the call has {count} positional arguments. Pass the "
+            f"argnums is {argnums!r}, but the call has {count} positional arguments. Pass the "
             "parameters by position, and give their position, or a tuple of positions."
         )
-    positions = [position % count for position in given]
+    positions = tuple(position % count for position in given)
     if len(set(positions)) < len(positions):
-        raise UsageError(f"argnums is {options.argnums!r}, which names an argument twice. Name each once.")
-    if options.has_state and (count < 2 or 1 in positions):
+        raise UsageError(f"argnums is {argnums!r}, which names an argument twice. Name each once.")
+    if has_state and (count < 2 or 1 in positions):
         raise UsageError(
             "With has_state=True, argument 1 is the state and is not differentiated. "
             "Call `step(params, state, ...)`."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._collectives.averaging import average
-from gradsync._step.accumulator import Accumulator, Result, as_value
+from gradsync._step.accumulator import Accumulator, Result, mean_values
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
 from gradsync._step.state_rules import reductions_of
@@ -74,14 +74,7 @@ class LocalGradients(LeafSums):
     def finish(self) -> Result:
         call, accumulator, specs = self._call, self._accumulator, self._call.params.input_specs
         counts = call.as_scalars(accumulator.counts)
-        values = {
-            name: as_value(
-                average(accumulator.totals.get(name, 0.0), counts.get(kind, 0)),
-                call.dtype,
-                specs[0].device,
-            )
-            for name, kind in accumulator.kinds.items()
-        }
+        values = mean_values(accumulator.kinds, accumulator.totals, counts, call.dtype, specs[0].device)
         rows: dict[str, dict[int, Tensor]] = {}
         for (name, kind), sums in self.sums.items():
             row, count = rows.setdefault(name, {}), 1 if self._are_means else counts.get(kind, 0)

@@ -4,14 +4,12 @@ for each piece:  forward -> Losses -> Plan -> ranks agree -> backward into the b
 then:            exchange -> check -> averages
 """
 
+import contextlib
 from typing import Any, NamedTuple
-
-import torch
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
-from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._step.accumulator import Accumulator, Result
 from gradsync._step.backward import run_backward
@@ -36,44 +34,28 @@ def run_call(
     config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any], last: ResultShape | None = None
 ) -> Finished:
     """Run the transform. `last` is the shape of its previous result, if it has had one."""
-    _check_place(config.options)
-    if not config.options.sync:
-        return _run(config, args, kwargs, last, None)
-    channel = channel_of(config.options.group)
-    with channel.reserved():
-        return _run(config, args, kwargs, last, channel)
-
-
-def _run(
-    config: StepConfig,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    last: ResultShape | None,
-    channel: Channel | None,
-) -> Finished:
     options = config.options
+    _check_place(options)
+    channel = channel_of(options.group) if options.sync else None
     gradients: SyncedGradients | LocalGradients | None = None
-    try:
-        if options.differentiates and torch.is_inference_mode_enabled():
-            raise UsageError(
-                f"{options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
-            )
-        call = Call(config, args, kwargs, channel, is_first=last is None)
-        last = last or call.cache.last_shape
-        accumulator = Accumulator(call.state, call.dtype)
-        if channel is None:
-            gradients = LocalGradients(call, accumulator)
-        else:
-            gradients = SyncedGradients(call, accumulator, channel, last.kinds if last else {})
-        for piece in call.pieces():
-            _run_piece(call, piece, accumulator, gradients)
-        result = gradients.finish()
-    except BaseException as error:
-        if channel is not None and gradients is not None and gradients.is_sending:
-            channel.abandon()
-        elif channel is not None and not isinstance(error, MismatchError | ReplicaError):
-            channel.failures += 1  # The peers learn of it in the next exchange.
-        raise
+    with channel.reserved() if channel else contextlib.nullcontext():
+        try:
+            call = Call(config, args, kwargs, channel, is_first=last is None)
+            last = last or call.cache.last_shape
+            accumulator = Accumulator(call.state, call.dtype)
+            if channel is None:
+                gradients = LocalGradients(call, accumulator)
+            else:
+                gradients = SyncedGradients(call, accumulator, channel, last.kinds if last else {})
+            for piece in call.pieces():
+                _run_piece(call, piece, accumulator, gradients)
+            result = gradients.finish()
+        except BaseException as error:
+            if channel is not None and gradients is not None and gradients.is_sending:
+                channel.abandon()
+            elif channel is not None and not isinstance(error, MismatchError | ReplicaError):
+                channel.failures += 1  # The peers learn of it in the next exchange.
+            raise
 
     _warn_of_missing_tags(call, accumulator)
     if result.kinds != accumulator.kinds:  # The peers have filled in a `None`, and so brought new names.

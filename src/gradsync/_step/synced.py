@@ -11,8 +11,7 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._collectives.averaging import average
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
-from gradsync._step.accumulator import Accumulator, Result, as_value
-from gradsync._step.agreement import agreed_kinds, likely_kinds, total_counts
+from gradsync._step.accumulator import Accumulator, Result, mean_values
 from gradsync._step.call import Call, Piece
 from gradsync._step.forward import Forward
 from gradsync._step.losses import UNKNOWN, Kinds
@@ -28,8 +27,12 @@ from gradsync._step.weighting import (
     passes_of,
     read_on_host,
 )
+from gradsync._tree.scalars import Scalar, entries
+from gradsync._wire.exchange import Exchange
 from gradsync._wire.grad_buffer import GradBuffer
 from gradsync._wire.reduction import Reduction, schedule_of
+
+_EVERY_ROW = "every row"
 
 
 class SyncedGradients:
@@ -50,7 +53,7 @@ class SyncedGradients:
         self._is_plan_final = False
         """Whether the ranks have agreed on the losses of the whole call."""
         self._buffers: dict[str, GradBuffer] = {}
-        """By the kind of the passes that add to it. A Jacobian's rows share the one for `EVERY_KIND`."""
+        """By the kind of the passes that add to it. A Jacobian's rows all share one."""
         self._reduction: Reduction | None = None
         """The exchange of the buffer, once it has begun."""
 
@@ -69,7 +72,7 @@ class SyncedGradients:
 
         counts = self._call.as_scalars(forward.losses.counts)
         if needs_global_counts(plan, forward, piece):
-            totals = total_counts(plan, forward.losses.counts, self._channel)
+            totals = self._total_counts(forward.losses.counts)
             passes = passes_of(plan, forward, piece)
             self._weighting = by_global_counts(passes, read_on_host(counts), totals, self._channel.size)
         else:
@@ -86,7 +89,7 @@ class SyncedGradients:
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
         factor = self._weighting.factors.get(kind, 1)
         if grads and (isinstance(factor, Tensor) or factor != 0):
-            buffer = self._buffer(EVERY_KIND if self._call.options.per_loss else kind)
+            buffer = self._buffer(_EVERY_ROW if self._call.options.per_loss else kind)
             buffer.add(bucket, grads, factor / self._predivisor)
         if is_final and self._reduction is not None:
             self._reduction.complete(bucket)
@@ -106,10 +109,7 @@ class SyncedGradients:
 
         totals, counts, senders = plan.scalars.unpack(summed)
         counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.
-        values = {
-            name: as_value(average(totals[name], counts.get(kind, 1)), call.dtype, self._wire.device)
-            for name, kind in plan.kinds.items()
-        }
+        values = mean_values(plan.kinds, totals, counts, call.dtype, self._wire.device)
         rows = {}
         for row, kind in plan.divisors.items():
             for total in buffer.sums(row):
@@ -124,21 +124,32 @@ class SyncedGradients:
         """Take the plan for the state and the losses so far, with each `None` as it was in the last call."""
         accumulator = self._accumulator
         self._state = self._call.state_transfer(accumulator.state, self._channel, self._wire.device)
-        self._take_plan(likely_kinds(accumulator, self._last))
+        self._take_plan(accumulator.kinds_with([self._last]))
 
     def _agree_on_plan(self, sends_counts: bool = False) -> None:
-        """Replace the guess by the plan of all ranks. With `sends_counts`, the counts are sent next."""
-        if UNKNOWN not in self._accumulator.kinds.values():
+        """If this rank returned a `None`, replace its guess by the plan of all ranks.
+
+        It need not ask its peers if the guess fills each `None` with one loss, and leads to the very exchange
+        that they predict. With `sends_counts`, that is the exchange of the counts.
+        """
+        own, guess, channel = self._accumulator.kinds, self._plan, self._channel
+        if UNKNOWN not in own.values():
             return
-        guess = self._plan
         if sends_counts or guess.combines_counts:
             next_exchange = guess.counts_manifest
         else:
-            _, next_exchange = schedule_of(guess.layout, self._channel)
-        self._take_plan(agreed_kinds(self._accumulator, guess.kinds, self._channel, next_exchange))
+            _, next_exchange = schedule_of(guess.layout, channel)
+        is_filled = guess.kinds.keys() == own.keys() and UNKNOWN not in guess.kinds.values()
+        if not (is_filled and channel.expects(next_exchange)):
+            self._take_plan(self._accumulator.kinds_with(channel.ask(dict(own))))
 
     def _take_plan(self, kinds: Kinds) -> None:
         self._plan = self._call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
+
+    def _total_counts(self, counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
+        """Each kind's count over all ranks, in one all-reduce of a few numbers."""
+        scalars, exchange = self._plan.scalars, Exchange(self._channel, self._plan.counts_manifest)
+        return scalars.unpack_counts(entries(exchange.finish(scalars=scalars.pack_counts(counts))))
 
     def _buffer(self, kind: str) -> GradBuffer:
         """The buffer for `kind`. If a later piece has changed the plan, its contents move to a new one."""
@@ -158,7 +169,7 @@ class SyncedGradients:
         is_merged = any(planned.kind == EVERY_KIND for planned in self._weighting.passes)
         if self._plan.combines_counts and not is_merged:
             # The counts are final now, so each kind's buffer is multiplied by R / N, and they are added up.
-            totals = total_counts(self._plan, self._accumulator.counts, self._channel)
+            totals = self._total_counts(self._accumulator.counts)
             buffer.scale(average(self._channel.size, totals.get(first, 1)))
             for kind in list(self._buffers)[1:]:
                 buffer.absorb(self._buffers.pop(kind), average(self._channel.size, totals[kind]))

@@ -23,7 +23,7 @@ from gradsync._guard.manifest import Manifest
 from gradsync._tree.distributed import Placement
 from gradsync._tree.leaves import Spec, widest_real
 from gradsync._tree.signature import Signature
-from gradsync._wire.layout import Layout, ShardedLayout
+from gradsync._wire.layout import Layout, ShardedLayout, runs
 
 # Small buckets free the raw gradients early, and large ones cost less Python and keep a fast network busy.
 _BUCKETS_IN_A_ROW, _MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 16, 2**24, 2**25
@@ -158,7 +158,7 @@ class BufferLayout:
         limit = min(max(sum(sizes.values()) // _BUCKETS_IN_A_ROW, least), _MAX_BUCKET_BYTES)
         for placement in dict.fromkeys(_sharding(self.specs[index]) for index in inputs):
             alike = [index for index in inputs if _sharding(self.specs[index]) == placement]
-            for members in _runs(alike, sizes, limit):
+            for members in runs(alike, sizes.__getitem__, limit):
                 specs = [self.specs[index] for index in members]
                 yield members, ShardedLayout(specs, placement.shards) if placement else Layout(specs)
 
@@ -166,13 +166,3 @@ class BufferLayout:
 def _sharding(spec: Spec) -> Placement | None:
     """The placement of a leaf that is cut into more than one shard."""
     return spec.placement if spec.placement and spec.placement.shards > 1 else None
-
-
-def _runs(inputs: Sequence[int], sizes: Mapping[int, int], limit: int) -> Iterator[tuple[int, ...]]:
-    """`inputs` in consecutive runs, each of which ends once it has `limit` bytes."""
-    start = total = 0
-    for end, index in enumerate(inputs, 1):
-        total += sizes[index]
-        if total >= limit or end == len(inputs):
-            yield tuple(inputs[start:end])
-            start, total = end, 0

@@ -1,11 +1,13 @@
 """Copying one rank's tensors and bytes to the others, bit for bit."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from gradsync._guard.channel import Channel
+from gradsync._wire.layout import runs
 
 _BUCKET_BYTES = 2**27  # Bounds the extra memory that copying a large model takes.
 
@@ -34,15 +36,6 @@ def copy_bytes(channel: Channel, data: bytes, src: int) -> bytearray:
     return result
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        kind = tensor.dtype, tensor.device.type
-        if bucket and (size > _BUCKET_BYTES or kind != (bucket[0].dtype, bucket[0].device.type)):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.numel() * tensor.element_size()
-    if bucket:
-        yield bucket
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    for _, alike in itertools.groupby(tensors, lambda x: (x.dtype, x.device.type)):
+        yield from runs(list(alike), lambda x: x.numel() * x.element_size(), _BUCKET_BYTES)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from gradsync._torch.foreach import copy_each, zero_each
 from gradsync._tree.leaves import Spec
 
+_T = TypeVar("_T")
 _LARGE_LEAF = 2**15  # From this many elements on, a CPU spends more on a second pass than on a Python call.
 
 
@@ -104,6 +106,16 @@ class ShardedLayout(Layout):
         """This rank's shard of each leaf, from its part of the buffer."""
         shards = self.read(super().views(part))
         return [shard[: spec.local.shape[0]] for shard, spec in zip(shards, self._whole, strict=True)]
+
+
+def runs(items: Sequence[_T], size_of: Callable[[_T], int], limit: int) -> Iterator[tuple[_T, ...]]:
+    """`items` in consecutive runs, each of which ends once it has reached the size `limit`."""
+    start = total = 0
+    for end, item in enumerate(items, 1):
+        total += size_of(item)
+        if total >= limit or end == len(items):
+            yield tuple(items[start:end])
+            start, total = end, 0
 
 
 def padded(leaf: Tensor, rows: int) -> Tensor:
