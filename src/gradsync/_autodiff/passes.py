@@ -92,6 +92,5 @@ def _roots_and_seeds(objectives: Sequence[Objective]) -> tuple[list[Tensor], lis
 def _as_tensor(seed: Scalar, loss: Tensor) -> Tensor:
     if isinstance(seed, Tensor):
         return seed if seed.device == loss.device else seed.to(loss.device)
-    return torch.scalar_tensor(
-        seed, dtype=widest_real([loss.dtype]), device=loss.device
-    )  # Autograd casts it.
+    # Autograd casts the seed to the loss's dtype.
+    return torch.scalar_tensor(seed, dtype=widest_real([loss.dtype]), device=loss.device)

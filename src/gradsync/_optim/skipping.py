@@ -46,9 +46,8 @@ def step_unless(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Lea
     for leaf in unstarted:
         leaf.state = {}
     step_leaves(recipe, leaves, donate)
-    for (
-        leaf
-    ) in unstarted:  # SGD counts no steps, and a checkpoint must have the names of the allocated state.
+    # SGD counts no steps, and a checkpoint must have the names of the allocated state.
+    for leaf in unstarted:
         leaf.state.setdefault("step", torch.ones((), device="cpu"))
 
 

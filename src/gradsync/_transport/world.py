@@ -68,9 +68,8 @@ def device_of(group: dist.ProcessGroup) -> torch.device | None:
 
 def choose_device(wanted: torch.device | str | None, backend: str | None, local_rank: int) -> torch.device:
     """This rank's device, with an index if it is a GPU, which then becomes the current one."""
-    can_share = (
-        backend is not None and "ccl" not in backend
-    )  # NCCL and Intel's XCCL need a GPU for each rank.
+    # NCCL and Intel's XCCL need a GPU for each rank.
+    can_share = backend is not None and "ccl" not in backend
     if wanted is None:
         wanted = "cuda" if torch.cuda.is_available() and not can_share else "cpu"
     device = torch.device(wanted)
