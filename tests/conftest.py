@@ -2,6 +2,8 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.jobs import Jobs
 from tests.ranks import Pool
@@ -41,3 +43,11 @@ def _no_group_left():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[0, 1], ids=["rank 0", "rank 1"])
+def fake_world(request):
+    """One of eight ranks, in a group that sends nothing."""
+    dist.init_process_group("fake", rank=request.param, world_size=8, store=FakeStore())
+    yield
+    dist.destroy_process_group()

@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 import gradsync as gs
 from gradsync._guard.channel import Channel
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
-from tests.step.test_devices import fake_world  # noqa: F401
 
 
 def test_plain_values_beside_tensors(ranks):

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
 from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn, refused
-from tests.step.test_devices import fake_world  # noqa: F401
 
 
 def test_all_sum_is_one_all_reduce_and_exact_for_integers(ranks):
