@@ -73,6 +73,17 @@ def test_explain_counts_the_passes_of_a_step_that_does_not_sync(count, passes):
     assert step.explain(*args).passes == passes
 
 
+@pytest.mark.parametrize("count", [int, torch.tensor])
+def test_explain_names_the_losses_that_this_batch_leaves_empty(count):
+    def fn(w, n):
+        return {"rare": gs.Mean(w.sum() * n, count(n)), "absent": w[0] if n else None, "plain": w[1]}
+
+    step = gs.grad(fn)
+    assert "may reach more in another: absent, rare\n" in repr(step.explain(randn(2), 0))
+    assert "may reach more" not in repr(step.explain(randn(2), 3))
+    assert "may reach more" not in repr(step.explain(randn(2), gs.Microbatches([3, 0])))
+
+
 def test_verify_repairs_what_an_interrupt_leaves_behind():
     def fn(w, x):
         torch.set_grad_enabled(False)

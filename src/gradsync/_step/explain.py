@@ -95,6 +95,12 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     notes = [f"Reached by no loss: {_summary(unreached, paths)}", f"Backward passes: {passes}"]
     if short_passes:
         notes[-1] += f", and {short_passes} more as far as a stopped tag"
+    totals = read_on_host(accumulator.counts)
+    empty = [name or LONE for name, kind in accumulator.kinds.items() if _is_zero(totals.get(kind, 0))]
+    if empty and options.differentiates:
+        notes.insert(
+            0, f"None or of count 0 in this batch, and may reach more in another: {', '.join(empty)}"
+        )
     if options.differentiates:
         history = call.cache.history
         notes.append(f"Engine: {history.engine}" + (f", since {history.reason}" if history.reason else ""))
@@ -144,6 +150,10 @@ def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int) -> tupl
     tally = collections.Counter(operation.replace("_", "-") for operation, _, _ in collectives)
     words = [f"{count} {name}" if count == 1 else f"{count} {name}s" for name, count in sorted(tally.items())]
     return sum(size * dtype.itemsize for _, size, dtype in collectives), " and ".join(words)
+
+
+def _is_zero(count: float | Tensor) -> bool:
+    return not isinstance(count, Tensor) and count == 0
 
 
 def _number(weight: float | Tensor) -> str:
