@@ -56,6 +56,16 @@ def test_options(engine, options, words):
         gs.value_and_grad(two, engine=engine, **options)(PARAMS)
 
 
+def test_a_misplaced_state():
+    def fn(w, state):
+        return w.sum(), state
+
+    with refused("the state", "by position"):
+        gs.grad(fn, has_state=True)(torch.ones(2), state={})
+    with refused("the state", "argnums=-1 points to it"):
+        gs.grad(fn, has_state=True, argnums=-1)(torch.ones(2), {})
+
+
 def test_an_unknown_option():
     with pytest.raises(TypeError, match="Did you mean 'weights'"):
         gs.grad(two, weight={})

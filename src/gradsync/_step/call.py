@@ -220,9 +220,10 @@ def _positions(argnums: int | tuple[int, ...], has_state: bool, count: int) -> t
     if len(set(positions)) < len(positions):
         raise UsageError(f"argnums is {argnums!r}, which names an argument twice. Name each once.")
     if has_state and (count < 2 or 1 in positions):
+        fault = "the call does not pass it by position" if count < 2 else f"argnums={argnums!r} points to it"
         raise UsageError(
-            "With has_state=True, argument 1 is the state and is not differentiated. "
-            "Call `step(params, state, ...)`."
+            f"With has_state=True, argument 1 is the state, but {fault}. "
+            "Call `step(params, state, ...)`, and leave the state out of argnums."
         )
     return positions
 
