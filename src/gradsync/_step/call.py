@@ -73,7 +73,7 @@ class Call:
         self.is_first = is_first
         """Whether the `Step` has never run. It may share a cache with another closure, so it is audited."""
         self._positions = _positions(self.options.argnums, self.options.has_state, len(args))
-        self._count, self._given = len(args), _by_key(args, kwargs)
+        self._positional_count, self._given = len(args), _by_key(args, kwargs)
         self.batches = {key: x for key, x in self._given.items() if isinstance(x, Microbatches)}
         if not self.batches.keys().isdisjoint(self._positions):
             raise UsageError(
@@ -177,7 +177,7 @@ class Call:
         given = self._given | dict(zip(self._positions, trees, strict=True)) | piece.arguments
         if self.options.has_state:  # fn may update it in place, and the old one must still show what changed.
             given[1] = _cloned(state)
-        return [given.pop(position) for position in range(self._count)], given
+        return [given.pop(position) for position in range(self._positional_count)], given
 
     def batch(self, piece: Piece) -> list[Any]:
         """The arguments that `fn` gets as they are: all but the parameters and the state."""
