@@ -11,6 +11,7 @@ from torch import Tensor
 from gradsync._torch.func import func_level
 from gradsync._tree.distributed import Placement, sharding_of
 from gradsync._tree.leaves import Spec, memory_order
+from gradsync._tree.scalars import is_known_zero
 
 _FLOAT32_RANGE = 1e30
 
@@ -32,7 +33,7 @@ class Block(NamedTuple):
         terms = [
             (weights[row], vector)
             for row, vector in zip(self.rows, self.vectors, strict=True)
-            if isinstance(weights[row], Tensor) or weights[row] != 0
+            if not is_known_zero(weights[row])
         ]
         total = _weighted_sum(terms).to(first.dtype) if terms else torch.zeros_like(first)
         for index, spec, start in self.leaves:

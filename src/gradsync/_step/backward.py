@@ -20,7 +20,7 @@ from gradsync._step.plan import PassPlan
 from gradsync._step.weighting import Weighting
 from gradsync._torch.profiler import named_range
 from gradsync._tree.masks import masked
-from gradsync._tree.scalars import Scalar
+from gradsync._tree.scalars import Scalar, is_known_zero
 
 
 class GradientSink(Protocol):
@@ -70,7 +70,7 @@ def eager_passes(call: Call, forward: Forward, weighting: Weighting) -> list[tup
         loss, count = tracked[name], weighting.counts.get(kind, 0)
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             continue
-        if isinstance(count, Tensor) or count != 0 or _may_be_awaited(loss, forward):
+        if not is_known_zero(count) or _may_be_awaited(loss, forward):
             seed = call.seed(name) * weighting.shares.get(kind, 1)
             starts[name] = loss, average(seed, count) if kind in losses.summed else seed
     return split_passes(weighting.passes, starts, forward.run.scope)

@@ -22,6 +22,7 @@ from gradsync._step.weighting import (
     passes_of,
     read_on_host,
 )
+from gradsync._tree.scalars import is_known_zero
 from gradsync._tree.structure import prefixes
 from gradsync._values.table import Table
 
@@ -95,13 +96,9 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     notes = [f"Reached by no loss: {_summary(unreached, paths)}", f"Backward passes: {passes}"]
     if short_passes:
         notes[-1] += f", and {short_passes} more as far as a stopped tag"
-    totals = read_on_host(accumulator.counts)
-    empty = [name or LONE for name, kind in accumulator.kinds.items() if _is_zero(totals.get(kind, 0))]
-    if empty and options.differentiates:
-        notes.insert(
-            0, f"None or of count 0 in this batch, and may reach more in another: {', '.join(empty)}"
-        )
     if options.differentiates:
+        if empty := ", ".join(_empty_losses(accumulator)):
+            notes.insert(0, f"None or of count 0 in this batch, and may reach more in another: {empty}")
         history = call.cache.history
         notes.append(f"Engine: {history.engine}" + (f", since {history.reason}" if history.reason else ""))
     size, traffic = _traffic(call, accumulator, count_exchanges) if options.sync else (0, "0 all-reduces")
@@ -117,6 +114,12 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     header = ["loss", "kind", "weight", "stops", "mask keeps", "reaches"]
     table = Table(title, header, rows, labels=len(header), notes=notes)
     return Explanation(reached, unreached, passes, size, table)
+
+
+def _empty_losses(accumulator: Accumulator) -> list[str]:
+    """The losses that were `None`, or had a count of 0, in every piece."""
+    counts = read_on_host(accumulator.counts)
+    return [name or LONE for name, kind in accumulator.kinds.items() if is_known_zero(counts.get(kind, 0))]
 
 
 def _row(
@@ -150,10 +153,6 @@ def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int) -> tupl
     tally = collections.Counter(operation.replace("_", "-") for operation, _, _ in collectives)
     words = [f"{count} {name}" if count == 1 else f"{count} {name}s" for name, count in sorted(tally.items())]
     return sum(size * dtype.itemsize for _, size, dtype in collectives), " and ".join(words)
-
-
-def _is_zero(count: float | Tensor) -> bool:
-    return not isinstance(count, Tensor) and count == 0
 
 
 def _number(weight: float | Tensor) -> str:

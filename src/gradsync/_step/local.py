@@ -16,7 +16,7 @@ from gradsync._step.forward import Forward
 from gradsync._step.state_rules import reductions_of
 from gradsync._step.weighting import Weighting, by_local_counts, read_on_host
 from gradsync._tree.leaves import Spec, memory_order, widened
-from gradsync._tree.scalars import Scalar
+from gradsync._tree.scalars import Scalar, is_known_zero
 from gradsync._tree.structure import flatten
 
 
@@ -37,7 +37,7 @@ class LeafSums:
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
         sums, factor = self.sums.setdefault((row, kind), {}), self.factors.get(kind, 1)
-        if not isinstance(factor, Tensor) and factor == 0:
+        if is_known_zero(factor):
             return
         for index, grad in grads.items():
             if isinstance(factor, Tensor):  # A piece that counts nothing adds nothing, even if it has a NaN.

@@ -11,7 +11,7 @@ from gradsync._collectives.shards import holds_distributed
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._step.losses import ALL_ABSENT, LONE, UNKNOWN, Kinds
 from gradsync._tree.masks import MaskLeaf, spread
-from gradsync._tree.scalars import Scalar
+from gradsync._tree.scalars import Scalar, is_known_zero
 from gradsync._tree.signature import Signature
 from gradsync._tree.structure import Tree, prefixes
 
@@ -55,7 +55,7 @@ class LossOptions:
 
     def is_metric(self, name: str) -> bool:
         weight = self.weight(name)
-        return not isinstance(weight, Tensor) and weight == 0
+        return is_known_zero(weight)
 
     def stops(self, name: str) -> frozenset[str]:
         return frozenset[str]().union(*(self.stop.get(above, ()) for above in prefixes(name)))

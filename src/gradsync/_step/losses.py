@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from gradsync._errors import UsageError
-from gradsync._tree.scalars import Scalar
+from gradsync._tree.scalars import Scalar, is_known_zero
 from gradsync._tree.structure import Structure, Tree, flatten, join, path_order, prefixes
 from gradsync._values.mean import Mean, as_given, checked_count
 
@@ -45,8 +45,7 @@ class Losses(NamedTuple):
 
     def counts_nothing(self, kind: str) -> bool:
         """Whether the host knows that this piece has nothing of `kind`."""
-        count = self.counts.get(kind, 0)
-        return not isinstance(count, Tensor) and count == 0
+        return is_known_zero(self.counts.get(kind, 0))
 
 
 class ResultShape(NamedTuple):
@@ -68,7 +67,7 @@ def parse(losses: Tree, weight: int) -> Losses:
             counts[kind] = amount
             if is_total:
                 summed.add(kind)
-            if isinstance(inner[index], numbers.Real) and not isinstance(amount, Tensor) and amount == 0:
+            if isinstance(inner[index], numbers.Real) and is_known_zero(amount):
                 inner[index], kind = None, UNKNOWN  # gs.Mean(0, 0) may stand for a nest too.
             size = 1 if isinstance(inner[index], Tensor) else flatten(inner[index])[1].size
             kinds += [kind] * size

@@ -27,7 +27,7 @@ from gradsync._step.weighting import (
     passes_of,
     read_on_host,
 )
-from gradsync._tree.scalars import Scalar, entries
+from gradsync._tree.scalars import Scalar, entries, is_known_zero
 from gradsync._wire.exchange import Exchange
 from gradsync._wire.grad_buffer import GradBuffer
 from gradsync._wire.reduction import Reduction, schedule_of
@@ -88,7 +88,7 @@ class SyncedGradients:
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
         factor = self._weighting.factors.get(kind, 1)
-        if grads and (isinstance(factor, Tensor) or factor != 0):
+        if grads and not is_known_zero(factor):
             buffer = self._buffer(_EVERY_ROW if self._call.options.per_loss else kind)
             buffer.add(bucket, grads, factor / self._predivisor)
         if is_final and self._reduction is not None:

@@ -34,6 +34,11 @@ def is_free_to_read(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def is_known_zero(scalar: Scalar) -> bool:
+    """Whether `scalar` is the Python number 0. A tensor is not read, since that may wait for a device."""
+    return not isinstance(scalar, Tensor) and scalar == 0
+
+
 def on_host(scalar: Scalar) -> Scalar:
     """A 0-d CPU tensor with no graph as a Python number, which is quicker and needs no copy to a device."""
     if type(scalar) is Tensor and is_free_to_read(scalar) and not scalar.requires_grad and not func_level():
