@@ -13,7 +13,7 @@ from rows import ROWS
 from timing import seconds_a_step
 
 import gradsync as gs
-from gradsync._autodiff import forward_run
+from gradsync._autodiff.forward import run as forward_run
 from gradsync._guard import channel
 from gradsync._wire import grad_buffer
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
-from gradsync._step import cache
+from gradsync._step.planning import cache
 from gradsync._wire import buffer_layout
 
 F64 = torch.float64

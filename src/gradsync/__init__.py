@@ -1,7 +1,7 @@
 """JAX-style gradients for PyTorch, synced across ranks with one flat all-reduce and no hooks."""
 
 from gradsync import penalties, plot, rules
-from gradsync._autodiff.checkpoint import checkpoint
+from gradsync._autodiff.recompute.checkpoint import checkpoint
 from gradsync._autodiff.tags import tag
 from gradsync._collectives.all_gather import all_gather
 from gradsync._collectives.data import lockstep, shard
@@ -25,8 +25,8 @@ from gradsync._modules.replicas import broadcast, check_replicas, sync_grads
 from gradsync._optim.clipping import all_finite, clip_by_global_norm, global_norm
 from gradsync._optim.optimizer import Optimizer, optimizer
 from gradsync._step.api import evaluate, grad, value_and_grad, value_and_jacobian
+from gradsync._step.reports.verify import verify
 from gradsync._step.step import Step
-from gradsync._step.verify import verify
 from gradsync._transport.world import World
 from gradsync._tree.masks import mask
 from gradsync._values.loss_scale import LossScale

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import gradsync as gs
-from gradsync._step import cache, compiled
+from gradsync._step.compiled import program as compiled
+from gradsync._step.planning import cache
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from gradsync._step import cache, compiled
+from gradsync._step.compiled import program as compiled
+from gradsync._step.planning import cache
 from tests.reference import (
     F64,
     SideLoss,

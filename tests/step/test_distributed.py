@@ -140,7 +140,7 @@ def test_compiled(ranks):
 
         from torch._dynamo.backends.debugging import aot_eager
 
-        with mock.patch("gradsync._step.compiled.compile_graph", aot_eager):
+        with mock.patch("gradsync._step.compiled.program.compile_graph", aot_eager):
             step = gs.grad(lambda p, x: (x @ p["w"]).sin().mean(), compile=True, overlap=True)
             assert "Overlap: none, since a compiled graph" in str(step.explain(params, x))
             return [gs.replicate(step(gs.distribute(params), gs.shard(x))) for _ in range(2)]

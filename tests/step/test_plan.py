@@ -34,7 +34,7 @@ def test_a_transform_that_is_rebuilt_behaves_as_one_that_is_kept(engine):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         build(1)(torch.ones(()), 1.0)
-        with mock.patch("gradsync._step.call.make_plan", side_effect=AssertionError("a second plan")):
+        with mock.patch("gradsync._step.arguments.call.make_plan", side_effect=AssertionError("new plan")):
             assert [build(weight)(torch.ones(()), 2.0)[1] for weight in (2, torch.tensor(3.0))] == [5, 7]
     assert [warning.category for warning in caught] == [gs.GradSyncWarning]
     assert build(4)(torch.ones(()), NOTHING) == ([0, 0], 0)

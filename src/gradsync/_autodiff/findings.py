@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.forward.probe import Storage, Watch, storage_of
 from gradsync._autodiff.graph import leaves_among, reachable
 from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
-from gradsync._autodiff.watch import Storage, Watch, storage_of
 from gradsync._errors import listing
 from gradsync._torch.func import unwrapped
 from gradsync._tree.structure import flatten

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.collective_log import is_logging, send_once
+from gradsync._autodiff.recompute.side_chains import open_chains
 from gradsync._autodiff.scope import Scope, active_scopes
-from gradsync._autodiff.side_chains import open_chains
 from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece, transpose_of
 from gradsync._errors import UsageError

@@ -21,9 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsync._autodiff.checkpoint import Restore, surroundings
 from gradsync._autodiff.interrupts import repair_if_interrupted
 from gradsync._autodiff.module_calls import ModuleCalls
+from gradsync._autodiff.recompute.checkpoint import Restore, surroundings
 from gradsync._autodiff.scope import Scope
 from gradsync._errors import UsageError
 from gradsync._modules.binding import Binding, Slot, Table, is_same, values_of

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 
 from gradsync._errors import UsageError, did_you_mean
-from gradsync._step.loss_options import LossOptions, Masks, Stop, Weights
-from gradsync._step.options import EngineChoice, Options, StepConfig, Unused
+from gradsync._step.arguments.loss_options import LossOptions, Masks, Stop, Weights
+from gradsync._step.arguments.options import EngineChoice, Options, StepConfig, Unused
 from gradsync._step.step import Step
 from gradsync._transport.world import Group
 from gradsync._tree.scalars import Scalar

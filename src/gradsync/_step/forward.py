@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.fallback import run_forward
-from gradsync._autodiff.forward_run import ForwardRun, Task
+from gradsync._autodiff.forward.fallback import run_forward
+from gradsync._autodiff.forward.run import ForwardRun, Task
 from gradsync._autodiff.generators import keeping_generators
 from gradsync._autodiff.refusals import advising
 from gradsync._autodiff.release import release
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._guard.channels import alone
-from gradsync._step.call import Call, Piece, split_result
-from gradsync._step.losses import Losses, parse
+from gradsync._step.arguments.call import Call, Piece, split_result
+from gradsync._step.losses.parse import Losses, parse
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.profiler import named_range

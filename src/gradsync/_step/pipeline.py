@@ -11,16 +11,16 @@ from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
 from gradsync._guard.channels import channel_of
-from gradsync._step.accumulator import Accumulator, Result
-from gradsync._step.backward import run_backward
-from gradsync._step.call import Call, Piece
-from gradsync._step.compiled import run_compiled
+from gradsync._step.arguments.call import Call, Piece
+from gradsync._step.arguments.options import Options, StepConfig
+from gradsync._step.compiled.program import run_compiled
 from gradsync._step.forward import run_eagerly
-from gradsync._step.local import LocalGradients
-from gradsync._step.losses import ALL_ABSENT, PLAIN, ResultShape, structure_for
-from gradsync._step.options import Options, StepConfig
-from gradsync._step.synced import SyncedGradients
-from gradsync._step.weighting import Weighting
+from gradsync._step.gradients.backward import run_backward
+from gradsync._step.gradients.local import LocalGradients
+from gradsync._step.gradients.synced import SyncedGradients
+from gradsync._step.losses.accumulator import Accumulator, Result
+from gradsync._step.losses.parse import ALL_ABSENT, PLAIN, ResultShape, structure_for
+from gradsync._step.planning.weighting import Weighting
 
 
 class Finished(NamedTuple):

@@ -7,13 +7,13 @@ import torch
 from gradsync._autodiff.interrupts import run_with_repairs
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
-from gradsync._step.accumulator import Result
-from gradsync._step.call import Call
-from gradsync._step.explain import Explanation, explain
-from gradsync._step.losses import LONE, ResultShape, rebuild
-from gradsync._step.options import StepConfig
+from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.options import StepConfig
+from gradsync._step.losses.accumulator import Result
+from gradsync._step.losses.parse import LONE, ResultShape, rebuild
 from gradsync._step.pipeline import run_call
-from gradsync._step.plan import TOTAL
+from gradsync._step.planning.plan import TOTAL
+from gradsync._step.reports.explain import Explanation, explain
 from gradsync._tree.structure import Tree
 
 

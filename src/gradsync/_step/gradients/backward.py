@@ -6,18 +6,18 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from gradsync._autodiff.cuts import grad_through_gates
+from gradsync._autodiff.backward.cuts import grad_through_gates
+from gradsync._autodiff.backward.passes import Objective, Pass, passes_for
+from gradsync._autodiff.backward.streaming import GradientStream
 from gradsync._autodiff.graph import reachable, user_function_name
-from gradsync._autodiff.passes import Objective, Pass, passes_for
 from gradsync._autodiff.scope import Scope
-from gradsync._autodiff.streaming import GradientStream
 from gradsync._collectives.averaging import average
 from gradsync._errors import UsageError
-from gradsync._step.call import Call
+from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.loss_options import Mask
 from gradsync._step.forward import Forward
-from gradsync._step.loss_options import Mask
-from gradsync._step.plan import PassPlan
-from gradsync._step.weighting import Weighting
+from gradsync._step.planning.plan import PassPlan
+from gradsync._step.planning.weighting import Weighting
 from gradsync._torch.profiler import named_range
 from gradsync._tree.masks import masked
 from gradsync._tree.scalars import Scalar, is_known_zero

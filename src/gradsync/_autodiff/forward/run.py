@@ -17,21 +17,21 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradsync._autodiff import findings
-from gradsync._autodiff.audit import audit, check_unwritten, strict_checkpoints
+from gradsync._autodiff.backward.injection import finding_injections
+from gradsync._autodiff.backward.reentry import refusing_reentry
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.collective_log import CollectiveLog
 from gradsync._autodiff.engines import Engine, is_autocasting, record
+from gradsync._autodiff.forward.audit import audit, check_unwritten, strict_checkpoints
+from gradsync._autodiff.forward.history import EngineHistory
+from gradsync._autodiff.forward.probe import Watch, function_reason
+from gradsync._autodiff.forward.rollback import Rollback
 from gradsync._autodiff.graph import nodes_since, user_function_name
-from gradsync._autodiff.history import EngineHistory
-from gradsync._autodiff.injection import finding_injections
 from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.ownership import addresses, check_direct_use, ownership_of, requires_grad
-from gradsync._autodiff.reentry import refusing_reentry
 from gradsync._autodiff.refusals import Refusal, advising
-from gradsync._autodiff.rollback import Rollback
 from gradsync._autodiff.scope import Scope, is_differentiated
 from gradsync._autodiff.tags import Tags
-from gradsync._autodiff.watch import Watch, function_reason
 from gradsync._torch.autograd import any_has_hooks, next_node_number
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._tree.signature import Signature

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from gradsync._errors import UsageError, listing
 from gradsync._guard.channel import Channel
-from gradsync._step.state_groups import GROUPS, Contribution, StateReducer
-from gradsync._step.state_rules import Rules, matching_paths, reductions_of
-from gradsync._step.state_warning import DifferenceCheck, is_running_statistic
+from gradsync._step.state.groups import GROUPS, Contribution, StateReducer
+from gradsync._step.state.rules import Rules, matching_paths, reductions_of
+from gradsync._step.state.warning import DifferenceCheck, is_running_statistic
 from gradsync._tree.leaves import Spec, reject_arrays, widest_real
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.signature import Signature, signature_of

@@ -15,11 +15,11 @@ from gradsync._collectives.shards import check_shards_within, gather_tree, holds
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._recent import keep_recent
-from gradsync._step.cache import cache_of
-from gradsync._step.losses import Kinds
-from gradsync._step.options import Options, StepConfig
-from gradsync._step.plan import Plan, make_plan
-from gradsync._step.state import StateLayout, StateTransfer
+from gradsync._step.arguments.options import Options, StepConfig
+from gradsync._step.losses.parse import Kinds
+from gradsync._step.planning.cache import cache_of
+from gradsync._step.planning.plan import Plan, make_plan
+from gradsync._step.state.transfer import StateLayout, StateTransfer
 from gradsync._torch.clones import clone_each
 from gradsync._transport.world import default_device
 from gradsync._tree.objects import copy_batch

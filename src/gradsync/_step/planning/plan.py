@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from gradsync._guard.manifest import Manifest
-from gradsync._step.loss_options import BoundOptions, Mask
-from gradsync._step.losses import UNKNOWN, Kinds
-from gradsync._step.options import Options
-from gradsync._step.state import StateLayout
-from gradsync._step.tail import TailScalars
+from gradsync._step.arguments.loss_options import BoundOptions, Mask
+from gradsync._step.arguments.options import Options
+from gradsync._step.losses.parse import UNKNOWN, Kinds
+from gradsync._step.planning.tail import TailScalars
+from gradsync._step.state.transfer import StateLayout
 from gradsync._tree.leaves import widest_real
 from gradsync._wire.buffer_layout import BufferLayout, Tail, WireOptions
 from gradsync._wire.exchange import scalars_manifest

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradsync._collectives.averaging import split_count
 from gradsync._errors import MismatchError
-from gradsync._step.losses import PLAIN, UNKNOWN, Kinds
+from gradsync._step.losses.parse import PLAIN, UNKNOWN, Kinds
 from gradsync._tree.scalars import Scalar, entries
 
 

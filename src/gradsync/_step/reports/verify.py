@@ -13,10 +13,10 @@ from gradsync._autodiff.interrupts import run_with_repairs
 from gradsync._collectives.shards import gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channels import alone, channel_of
-from gradsync._step.accumulator import Result
-from gradsync._step.call import Call
-from gradsync._step.losses import LONE, PLAIN
-from gradsync._step.options import Options, StepConfig
+from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.options import Options, StepConfig
+from gradsync._step.losses.accumulator import Result
+from gradsync._step.losses.parse import LONE, PLAIN
 from gradsync._step.pipeline import run_call
 from gradsync._step.step import Step, config_of
 from gradsync._transport.world import default_device

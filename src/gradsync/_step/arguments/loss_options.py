@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradsync._collectives.shards import holds_distributed
 from gradsync._errors import UsageError, did_you_mean, listing
-from gradsync._step.losses import ALL_ABSENT, LONE, UNKNOWN, Kinds
+from gradsync._step.losses.parse import ALL_ABSENT, LONE, UNKNOWN, Kinds
 from gradsync._tree.masks import MaskLeaf, spread
 from gradsync._tree.scalars import Scalar, is_known_zero
 from gradsync._tree.signature import Signature

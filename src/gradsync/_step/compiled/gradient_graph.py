@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from gradsync._autodiff.cuts import drop_zero_second_derivatives
+from gradsync._autodiff.backward.cuts import drop_zero_second_derivatives
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._collectives.averaging import divisor
 from gradsync._errors import UsageError
-from gradsync._step.backward import run_passes, split_passes
-from gradsync._step.call import Call
-from gradsync._step.local import LeafSums
-from gradsync._step.loss_options import BoundOptions, Mask
-from gradsync._step.losses import Losses
+from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.loss_options import BoundOptions, Mask
+from gradsync._step.gradients.backward import run_passes, split_passes
+from gradsync._step.gradients.local import LeafSums
+from gradsync._step.losses.parse import Losses
 from gradsync._torch.compiler import calls_function, calls_transform
 from gradsync._tree.structure import Tree
 from gradsync._values.mean import Mean, as_given

@@ -27,10 +27,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradsync._collectives.averaging import average
-from gradsync._step.call import Piece
+from gradsync._step.arguments.call import Piece
 from gradsync._step.forward import Forward
-from gradsync._step.losses import PLAIN
-from gradsync._step.plan import PassPlan, Plan
+from gradsync._step.losses.parse import PLAIN
+from gradsync._step.planning.plan import PassPlan, Plan
 from gradsync._tree.scalars import Scalar
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from gradsync._errors import UsageError, listing
-from gradsync._step.loss_options import LossOptions, checked_constant
-from gradsync._step.state_rules import Rules, checked_rules
+from gradsync._step.arguments.loss_options import LossOptions, checked_constant
+from gradsync._step.state.rules import Rules, checked_rules
 from gradsync._transport.world import Group
 from gradsync._tree.scalars import Scalar
 from gradsync._values.loss_scale import LossScale

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from gradsync._guard.channels import channel_of
-from gradsync._step.accumulator import Accumulator
-from gradsync._step.backward import eager_passes, run_backward
-from gradsync._step.call import Call
+from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.options import StepConfig
 from gradsync._step.forward import dry_run
-from gradsync._step.losses import LONE
-from gradsync._step.options import StepConfig
-from gradsync._step.weighting import (
+from gradsync._step.gradients.backward import eager_passes, run_backward
+from gradsync._step.losses.accumulator import Accumulator
+from gradsync._step.losses.parse import LONE
+from gradsync._step.planning.weighting import (
     Weighting,
     by_local_counts,
     needs_global_counts,

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._collectives.averaging import average
-from gradsync._step.accumulator import Accumulator, Result, mean_values
-from gradsync._step.call import Call, Piece
+from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.forward import Forward
-from gradsync._step.state_rules import reductions_of
-from gradsync._step.weighting import Weighting, by_local_counts, read_on_host
+from gradsync._step.losses.accumulator import Accumulator, Result, mean_values
+from gradsync._step.planning.weighting import Weighting, by_local_counts, read_on_host
+from gradsync._step.state.rules import reductions_of
 from gradsync._tree.leaves import Spec, memory_order, widened
 from gradsync._tree.scalars import Scalar, is_known_zero
 from gradsync._tree.structure import flatten

@@ -19,16 +19,14 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff import tags
-from gradsync._autodiff.audit import check_unwritten
+from gradsync._autodiff.forward.audit import check_unwritten
 from gradsync._autodiff.graph import is_foreign_function, reachable
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tracing import tracing
 from gradsync._context import Setting
 from gradsync._errors import UsageError
-from gradsync._step.backward import run_backward
-from gradsync._step.call import Call, Piece, split_result
-from gradsync._step.forward import Forward, dry_run
-from gradsync._step.gradient_graph import (
+from gradsync._step.arguments.call import Call, Piece, split_result
+from gradsync._step.compiled.gradient_graph import (
     OTHER_LOSSES,
     GradientGraph,
     Trial,
@@ -36,9 +34,11 @@ from gradsync._step.gradient_graph import (
     mark_losses,
     traced,
 )
-from gradsync._step.local import LeafSums
-from gradsync._step.losses import parse
-from gradsync._step.weighting import Weighting
+from gradsync._step.forward import Forward, dry_run
+from gradsync._step.gradients.backward import run_backward
+from gradsync._step.gradients.local import LeafSums
+from gradsync._step.losses.parse import parse
+from gradsync._step.planning.weighting import Weighting
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import compile_graph, compiler_settings
 from gradsync._torch.profiler import named_range

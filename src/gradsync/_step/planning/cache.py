@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from gradsync._autodiff.history import EngineHistory
-from gradsync._step.loss_options import BoundOptions
-from gradsync._step.losses import ResultShape
-from gradsync._step.options import StepConfig
-from gradsync._step.plan import Plan
+from gradsync._autodiff.forward.history import EngineHistory
+from gradsync._step.arguments.loss_options import BoundOptions
+from gradsync._step.arguments.options import StepConfig
+from gradsync._step.losses.parse import ResultShape
+from gradsync._step.planning.plan import Plan
 from gradsync._tree.leaves import widest_real
 from gradsync._tree.signature import Signature
 

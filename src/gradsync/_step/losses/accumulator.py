@@ -9,7 +9,7 @@ from torch import Tensor
 from gradsync._collectives.averaging import average
 from gradsync._errors import UsageError, listing
 from gradsync._step.forward import Forward
-from gradsync._step.losses import ALL_ABSENT, UNKNOWN, Kinds, Losses, resolve, with_empty_means
+from gradsync._step.losses.parse import ALL_ABSENT, UNKNOWN, Kinds, Losses, resolve, with_empty_means
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import Structure, Tree
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.backward.cuts import grad_through_gates
 from gradsync._autodiff.chain import CollectiveChain
-from gradsync._autodiff.cuts import grad_through_gates
 from gradsync._autodiff.scope import Phase, Scope
 from gradsync._autodiff.tags import Tags
 from gradsync._tree.leaves import widest_real

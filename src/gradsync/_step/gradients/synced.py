@@ -11,14 +11,13 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._collectives.averaging import average
 from gradsync._guard.channel import Channel
 from gradsync._guard.checksum import ReplicatedValues
-from gradsync._step.accumulator import Accumulator, Result, mean_values
-from gradsync._step.call import Call, Piece
+from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.forward import Forward
-from gradsync._step.losses import UNKNOWN, Kinds
-from gradsync._step.plan import EVERY_KIND, Plan
-from gradsync._step.state import StateTransfer
-from gradsync._step.tail import Sums
-from gradsync._step.weighting import (
+from gradsync._step.losses.accumulator import Accumulator, Result, mean_values
+from gradsync._step.losses.parse import UNKNOWN, Kinds
+from gradsync._step.planning.plan import EVERY_KIND, Plan
+from gradsync._step.planning.tail import Sums
+from gradsync._step.planning.weighting import (
     Weighting,
     by_global_counts,
     by_own_counts,
@@ -27,6 +26,7 @@ from gradsync._step.weighting import (
     passes_of,
     read_on_host,
 )
+from gradsync._step.state.transfer import StateTransfer
 from gradsync._tree.scalars import Scalar, entries, is_known_zero
 from gradsync._wire.exchange import Exchange
 from gradsync._wire.grad_buffer import GradBuffer

@@ -24,15 +24,15 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from gradsync._autodiff.capture import Capture
+from gradsync._autodiff.backward.cuts import grad_through_gates
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.collective_log import CollectiveLog
-from gradsync._autodiff.cuts import grad_through_gates
 from gradsync._autodiff.engines import Grads, record
-from gradsync._autodiff.replay import Replay
+from gradsync._autodiff.recompute.capture import Capture
+from gradsync._autodiff.recompute.replay import Replay
+from gradsync._autodiff.recompute.settings import Settings
+from gradsync._autodiff.recompute.side_chains import extending, open_chains, unlinked
 from gradsync._autodiff.scope import active_scopes, within
-from gradsync._autodiff.settings import Settings
-from gradsync._autodiff.side_chains import extending, open_chains, unlinked
 from gradsync._autodiff.tags import Tags
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError

@@ -14,12 +14,12 @@ from typing import Any
 from torch import nn
 
 from gradsync._autodiff import findings
-from gradsync._autodiff.audit import check_unwritten
 from gradsync._autodiff.collective_log import CollectiveLog
-from gradsync._autodiff.forward_run import ForwardRun, Task
-from gradsync._autodiff.history import EngineHistory
+from gradsync._autodiff.forward.audit import check_unwritten
+from gradsync._autodiff.forward.history import EngineHistory
+from gradsync._autodiff.forward.rollback import Rollback
+from gradsync._autodiff.forward.run import ForwardRun, Task
 from gradsync._autodiff.refusals import reason_to_leave_func, refusing_torch_collectives
-from gradsync._autodiff.rollback import Rollback
 from gradsync._autodiff.scope import active_scopes, is_nested
 from gradsync._torch.autograd import next_node_number, node_number
 from gradsync._torch.func import is_wrapper

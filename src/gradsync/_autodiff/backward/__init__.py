@@ -1,0 +1,1 @@
+"""Walking a recorded graph back: passes, stopped tags, and handing the gradients over."""

@@ -1,0 +1,1 @@
+"""`gs.checkpoint`, and what a second run of its function must see."""

@@ -1,0 +1,1 @@
+"""The forward and backward passes as one compiled graph."""

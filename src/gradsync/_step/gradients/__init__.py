@@ -1,0 +1,1 @@
+"""The backward passes, and the way of their gradients into the result."""

@@ -1,0 +1,1 @@
+"""Looking at a step: `step.explain` and `gs.verify`."""

@@ -1,0 +1,1 @@
+"""Combining the ranks' state and their modules' buffers."""
