@@ -10,6 +10,7 @@ from gradsync._torch.modules import (
     PARAMETERS,
     derived_attributes,
     is_compiled,
+    named_tensors,
     only_records_statistics,
     posing_as_parameters,
 )
@@ -39,3 +40,14 @@ def test_both_ways_to_compile_a_module_are_recognised():
     assert (is_compiled(layer), is_compiled(torch.compile(layer, backend="eager"))) == (False, True)
     layer.compile(backend="eager")
     assert is_compiled(layer)
+
+
+def test_named_tensors_are_torchs_own_in_its_order():
+    shared = nn.BatchNorm1d(2)
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2, bias=False), shared), shared, nn.Linear(2, 2))
+    model[2].weight = model[0][0].weight
+    model.register_module("absent", None)
+    for found, expected in zip(
+        named_tensors(model), (model.named_parameters(), model.named_buffers()), strict=True
+    ):
+        assert [(name, id(x)) for name, x in found.items()] == [(name, id(x)) for name, x in expected]

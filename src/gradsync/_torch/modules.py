@@ -12,28 +12,23 @@ PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
 
 
 def named_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The dicts of `named_parameters()` and `named_buffers()`, in a third of the time that those take."""
+    """The dicts of `named_parameters()` and `named_buffers()`, in half the time that those take."""
     parameters: dict[int, tuple[str, Tensor]] = {}
     buffers: dict[int, tuple[str, Tensor]] = {}
-    seen: set[int] = set()
-
-    def visit(prefix: str, sub: nn.Module) -> None:
+    seen, todo = set[int](), [("", module)]
+    while todo:
+        prefix, sub = todo.pop()
+        if id(sub) in seen:
+            continue
         seen.add(id(sub))
-        if sub._parameters:
-            for name, parameter in sub._parameters.items():
-                if parameter is not None:
-                    parameters.setdefault(id(parameter), (prefix + name, parameter))
-        if sub._buffers:
-            for name, buffer in sub._buffers.items():
-                if buffer is not None:
-                    buffers.setdefault(id(buffer), (prefix + name, buffer))
+        for name, parameter in sub._parameters.items():
+            if parameter is not None:
+                parameters.setdefault(id(parameter), (prefix + name, parameter))
+        for name, buffer in sub._buffers.items():
+            if buffer is not None:
+                buffers.setdefault(id(buffer), (prefix + name, buffer))
         if sub._modules:
-            for name, child in sub._modules.items():
-                if child is not None and id(child) not in seen:
-                    visit(f"{prefix}{name}.", child)
-
-    visit("", module)
-    del visit  # It refers to itself, and would keep the tensors alive until the next garbage collection.
+            todo += [(f"{prefix}{name}.", x) for name, x in reversed(sub._modules.items()) if x is not None]
     return dict(parameters.values()), dict(buffers.values())
 
 
