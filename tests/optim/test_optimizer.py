@@ -372,7 +372,7 @@ ONE = torch.ones(2)
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"params": nn.Linear(1, 1)}, "gs.functional"),
+        ({"params": nn.Linear(1, 1).parameters()}, "pytree of tensors"),
         ({"params": {"a.b": ONE, "a": {"b": ONE}}}, "have the dotted path 'a.b'"),
         ({"params": {"w": ONE, "bias": ONE.detach()}, "donate": True}, "'w' and 'bias' share memory"),
         ({"params": {"w": ONE, "bias": 3}}, "Found 3 for 'bias'"),

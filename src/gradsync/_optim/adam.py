@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from gradsync._optim.aliasing import overlapping
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
 from gradsync._torch.optim import cpu_adam, fused_adam
@@ -63,6 +64,8 @@ def _split_off_small(group: dict[str, Any], batch: list[Leaf]) -> tuple[list[Lea
     """The leaves that `cpu_adam` takes, and the others."""
     first = batch[0].param
     if group["foreach"] or group["capturable"] or not first.is_cpu or first.dtype not in _FULL_PRECISION:
+        return [], batch
+    if overlapping([leaf.param for leaf in batch if leaf.is_owned]):  # Each must see the update before it.
         return [], batch
     small = [leaf for leaf in batch if leaf.param.numel() <= _SMALL_LEAF]
     return small, [leaf for leaf in batch if leaf.param.numel() > _SMALL_LEAF]

@@ -1,10 +1,11 @@
 """`torch.optim`'s classes as pure functions of pytrees."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradsync._autodiff.ownership import note_update
 from gradsync._autodiff.scope import is_differentiated
@@ -17,7 +18,8 @@ from gradsync._optim.skipping import check_skip, step_unless
 from gradsync._optim.torch_state import allocated_state, is_builtin
 from gradsync._tree.distributed import has_distributed, local_of
 from gradsync._tree.leaves import Spec, is_inexact, name_leaf, reject_hidden_tensors
-from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten
+from gradsync._tree.modules import Parameters, flatten_parameters
+from gradsync._tree.structure import Tree, distinct_paths, flatten
 
 OptState: TypeAlias = dict[str, dict[str, Any]]
 
@@ -75,7 +77,8 @@ class Optimizer:
         """The state before the first step.
 
         Args:
-            params: Any pytree. Leaves that are not floating or complex tensors are never updated.
+            params: A pytree, a module, or a pytree with modules in it. A module stands for its trainable
+                `named_parameters()`. Leaves that are not floating or complex tensors are never updated.
             allocate: Make the state's tensors now. `torch.distributed.checkpoint.load` needs that, since it
                 fills only the tensors that it is given. It is the default if some leaf is distributed.
 
@@ -83,7 +86,8 @@ class Optimizer:
             A dict from each parameter's dotted path to the class's state for it. Unless it is allocated, an
             entry is empty until that parameter's first gradient.
         """
-        values, paths, _ = _flatten(params, "the parameters")
+        tree, paths = _read(params)
+        values = tree.leaves
         groups = self._groups.assign(paths, values, ())
         if has_distributed(values):
             sharded.check_class(self._cls)
@@ -109,7 +113,7 @@ class Optimizer:
         """Take one step.
 
         Args:
-            params: The parameters.
+            params: The parameters. A module among them is updated in place, and its `.grad`s are left alone.
             grads: A tree with the same paths. `None` leaves a parameter and its state as they are.
             opt_state: From `init` or the last step. Entries for other paths are carried along.
             lr_scale: Multiplies every group's learning rate, for this step.
@@ -130,9 +134,9 @@ class Optimizer:
         check_skip(skip)
         if hyper:
             check_hyper(self._cls, {**self._hyper, **hyper})
-        values, paths, structure = _flatten(params, "the parameters")
-        grad_leaves = _aligned(grads, paths)
-        leaves = self._leaves(paths, values, grad_leaves, opt_state)
+        tree, paths = _read(params)
+        values, grad_leaves = tree.leaves, _aligned(grads, paths)
+        leaves = self._leaves(paths, values, grad_leaves, opt_state, tree.owned)
         recipe, new_state = self._recipe(hyper, lr_scale), dict(opt_state)
         if donate:
             _reject_shared(leaves.values())
@@ -146,11 +150,13 @@ class Optimizer:
         elif moving and not skip:
             third_party.step(recipe, list(leaves.values()), new_state, donate)
 
+        # Fused kernels, and writes into a shard, do not advance a parameter's version counter.
+        torch.autograd.graph.increment_version([values[i] for i in tree.owned if grad_leaves[i] is not None])
         for index, leaf in leaves.items():
             values[index] = leaf.param
             if leaf.state or leaf.path in new_state:
                 new_state[leaf.path] = leaf.state
-        return structure.unflatten(values), new_state
+        return tree.rebuild(values), new_state
 
     def eval_params(self, params: Tree, opt_state: OptState) -> Tree:
         """The parameters to evaluate with, for a class that has `train()` and `eval()`, as schedulefree's do.
@@ -162,25 +168,31 @@ class Optimizer:
             opt_state: The state, from the same step.
 
         Returns:
-            A new tree, with what the class's `eval()` would leave in the model. For a class without modes it
-            is `params` itself.
+            A new tree, with what the class's `eval()` would leave in the model. In the place of a module it
+            has a copy. For a class without modes it is `params` itself.
         """
         if not third_party.has_modes(self._cls):
             return params
-        values, paths, structure = _flatten(params, "the parameters")
+        tree, paths = _read(params)
+        values = list(tree.leaves)
         if has_distributed(values):
             sharded.check_class(self._cls)
-        leaves = self._leaves(paths, values, [None] * len(paths), opt_state)
+        leaves = self._leaves(paths, values, [None] * len(paths), opt_state, frozenset())
         third_party.switch_to_eval(self._recipe(), list(leaves.values()), opt_state)
         for index, leaf in leaves.items():
             values[index] = leaf.param
-        return structure.unflatten(values)
+        return _with_copied_modules(tree, values)
 
     def _recipe(self, hyper: Mapping[str, Any] | None = None, lr_scale: float | Tensor = 1) -> Recipe:
         return Recipe(self._cls, self._hyper, hyper or {}, self._groups.overrides, lr_scale)
 
     def _leaves(
-        self, paths: tuple[str, ...], values: Sequence[Any], grads: Sequence[Any], opt_state: OptState
+        self,
+        paths: tuple[str, ...],
+        values: Sequence[Any],
+        grads: Sequence[Any],
+        opt_state: OptState,
+        owned: frozenset[int],
     ) -> dict[int, Leaf]:
         """The floating and complex parameters, by their position in the tree."""
         if not isinstance(opt_state, Mapping):
@@ -207,20 +219,29 @@ class Optimizer:
                 state = {}
             if param.requires_grad:
                 param = param.detach()
-            leaves[index] = Leaf(path, param, grad, state, group)
+            leaves[index] = Leaf(path, param, grad, state, group, index in owned)
         return leaves
 
 
-def _flatten(tree: Tree, what: str) -> tuple[list[Any], tuple[str, ...], Structure]:
-    leaves, structure = flatten(tree)
-    if set(map(type, leaves)) != {Tensor}:
-        reject_hidden_tensors(leaves, structure, what)
-    return leaves, distinct_paths(structure, what), structure
+def _read(params: Tree) -> tuple[Parameters, tuple[str, ...]]:
+    tree = flatten_parameters(params)
+    reject_hidden_tensors(tree.leaves, tree.structure, "the parameters")
+    return tree, distinct_paths(tree.structure, "the parameters")
+
+
+def _with_copied_modules(tree: Parameters, values: Sequence[Any]) -> Tree:
+    """The tree with `values` for its leaves. Its modules are copies, which share the frozen parameters."""
+    memo: dict[int, Any] = {id(x): x for passed in tree.modules for x in passed.parameters.values()}
+    memo |= {id(tree.leaves[index]): nn.Parameter(values[index]) for index in tree.owned}
+    nodes = [node if isinstance(node, int) else copy.deepcopy(node, memo) for node in tree.nodes]
+    return tree._replace(nodes=nodes).rebuild(values)
 
 
 def _aligned(grads: Tree, paths: tuple[str, ...]) -> list[Any]:
     """The leaves of `grads`, in the order of `paths`."""
-    leaves, own_paths, _ = _flatten(grads, "the gradients")
+    leaves, structure = flatten(grads)
+    reject_hidden_tensors(leaves, structure, "the gradients")
+    own_paths = distinct_paths(structure, "the gradients")
     if own_paths == paths:
         return leaves
     by_path = dict(zip(own_paths, leaves, strict=True))
@@ -251,12 +272,13 @@ def _missing_state(path: str) -> UsageError:
 
 
 def _reject_shared(leaves: Iterable[Leaf]) -> None:
-    owners: dict[int, str] = {}
+    owners: dict[int, Leaf] = {}
     for leaf in leaves:
         # A DTensor has the address 0, and so has an empty or meta tensor.
         address = leaf.param.data_ptr() or local_of(leaf.param).data_ptr() or id(leaf.param)
-        if (first := owners.setdefault(address, leaf.path)) != leaf.path:
+        first = owners.setdefault(address, leaf)
+        if first is not leaf and not (first.is_owned and leaf.is_owned):
             raise UsageError(
-                f"The parameters {first!r} and {leaf.path!r} share memory, so donate=True would write both "
-                "updates into one tensor. Keep a tied parameter at one path, or clone it."
+                f"The parameters {first.path!r} and {leaf.path!r} share memory, so donate=True would write "
+                "both updates into one tensor. Keep a tied parameter at one path, or clone it."
             )

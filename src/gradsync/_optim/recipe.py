@@ -20,6 +20,8 @@ class Leaf:
     """A tensor, or `None` for a parameter that is not to move."""
     state: dict[str, Any]
     group: int
+    is_owned: bool = False
+    """Whether `param` is a module's own, which is updated in place even if nothing is donated."""
 
 
 class Recipe(NamedTuple):

@@ -59,9 +59,10 @@ def step(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Leaf], don
         step_unless(skip, recipe, [whole], donate=False)
         old_param, old_state = leaf.param, leaf.state
         _take_results(leaf, whole, _cut_like)
-        if donate:
+        if donate or leaf.is_owned:
             local_of(old_param).copy_(local_of(leaf.param))
             leaf.param = old_param
+        if donate:
             for name in filter(is_like_param, old_state):
                 local_of(old_state[name]).copy_(local_of(leaf.state[name]))
                 leaf.state[name] = old_state[name]
@@ -112,7 +113,7 @@ def _as_whole(leaf: Leaf) -> Leaf:
 def _with_tensors(leaf: Leaf, param: Tensor, grad: Tensor, state: dict[str, Tensor]) -> Leaf:
     if is_distributed(leaf.state.get("step")):  # `gs.distribute` has moved it to the mesh's device.
         state["step"] = state["step"].cpu()
-    return Leaf(leaf.path, param, grad, state, leaf.group)
+    return Leaf(leaf.path, param, grad, state, leaf.group, leaf.is_owned)
 
 
 def _take_results(leaf: Leaf, plain: Leaf, wrap: Callable[[Tensor, Tensor], Tensor]) -> None:

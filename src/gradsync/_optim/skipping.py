@@ -1,5 +1,6 @@
 """An optimizer step that may be skipped by a flag, without waiting for the device that holds the flag."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,10 +89,12 @@ def _step_on_device(skip: Tensor, recipe: Recipe, leaves: Sequence[Leaf], donate
     # Only fused kernels take the flag. The others step a copy, and the flag picks the old or the new values.
     for leaf in leaves:
         place_counters(leaf, on_device=True)
-    before = [(leaf.param, leaf.state) for leaf in leaves]
-    step_leaves(recipe, leaves, donate=False)
-    for leaf, (param, state) in zip(leaves, before, strict=True):
-        for old, new in [(param, leaf.param), *((state[name], leaf.state[name]) for name in state)]:
-            torch.where(skip, old, new, out=old if donate else new)
-        if donate:
-            leaf.param, leaf.state = param, state
+    copies = [dataclasses.replace(leaf, is_owned=False) for leaf in leaves]
+    step_leaves(recipe, copies, donate=False)
+
+    def pick(old: Tensor, new: Tensor, in_place: bool) -> Tensor:
+        return torch.where(skip, old, new, out=old if in_place else new)
+
+    for leaf, stepped in zip(leaves, copies, strict=True):
+        leaf.param = pick(leaf.param, stepped.param, donate or leaf.is_owned)
+        leaf.state = {name: pick(old, stepped.state[name], donate) for name, old in leaf.state.items()}

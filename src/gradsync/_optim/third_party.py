@@ -184,7 +184,7 @@ def _own_copies(leaves: Sequence[Leaf], stored: Entries, donate: bool) -> Entrie
     # One deep copy takes any object in a state, and keeps tensors that share memory together.
     states, stored = copy.deepcopy(([leaf.state for leaf in leaves], stored))
     for leaf, state in zip(leaves, states, strict=True):
-        leaf.param, leaf.state = leaf.param.clone(), state
+        leaf.param, leaf.state = leaf.param if leaf.is_owned else leaf.param.clone(), state
     return stored
 
 

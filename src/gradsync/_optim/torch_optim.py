@@ -95,7 +95,8 @@ def _copy(leaves: Sequence[Leaf]) -> None:
 
     for leaf in leaves:
         copy = Tensor.clone if leaf.param.is_cpu else copy_later
-        leaf.param = copy(leaf.param)
+        if not leaf.is_owned:
+            leaf.param = copy(leaf.param)
         leaf.state = {name: x if x is None else copy(x) for name, x in leaf.state.items()}
     for targets, sources in pending.values():
         copy_each(targets, sources)
