@@ -21,6 +21,7 @@ from gradsync._modules.assign import assign_grads, assign_params
 from gradsync._modules.batchnorm import sync_batchnorm
 from gradsync._modules.distribute import distribute, replicate
 from gradsync._modules.functional import Apply, ApplyWithState, functional, functional_with_state
+from gradsync._modules.gathered import gathered
 from gradsync._modules.replicas import broadcast, check_replicas, sync_grads
 from gradsync._optim.clipping import all_finite, clip_by_global_norm, global_norm
 from gradsync._optim.optimizer import Optimizer, optimizer
@@ -63,6 +64,7 @@ __all__ = [
     "evaluate",
     "functional",
     "functional_with_state",
+    "gathered",
     "global_norm",
     "grad",
     "init",

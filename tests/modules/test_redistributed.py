@@ -6,6 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import gradsync as gs
+from tests.distributed_leaves import mesh_of, spread_out
 
 CHANGES = {
     "distribute": (lambda model: model, gs.distribute),
@@ -55,7 +56,7 @@ def test_params_from_before_the_module_was_replaced_draw_a_warning_and_new_ones_
 def test_shards_that_another_rank_saved_are_refused(ranks, tmp_path):
     def on_rank(world):
         whole = {"w": torch.arange(4.0)}
-        torch.save(gs.distribute(whole), tmp_path / str(world.rank))
+        torch.save(spread_out(whole, mesh_of((2,))), tmp_path / str(world.rank))
         torch.distributed.barrier()
         own, other = (torch.load(tmp_path / str(rank)) for rank in (world.rank, 1 - world.rank))
         assert_close(gs.replicate(own), whole)

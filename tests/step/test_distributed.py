@@ -168,7 +168,7 @@ def test_one_added_line_shards_a_training_script(ranks, engine, size, route):
         params, apply = gs.functional(gs.distribute(model))
         torch_opt = torch.optim.AdamW(model.parameters(), lr=0.1)
         assert model.head.weight is model.embed.weight
-        assert not isinstance(model.head.bias, DTensor)
+        assert not isinstance(model.head.bias, DTensor)  # `apply` needs a frozen one whole.
         step, opt = gs.grad(apply, engine=engine), gs.optimizer(torch.optim.AdamW, lr=0.1)
         state = opt.init(params)
         for _ in range(3):

@@ -1,8 +1,11 @@
 """Each private torch name in `gradsync._torch.dtensor` still means what it meant."""
 
-import torch
+import sys
 
-from gradsync._torch.dtensor import dtensor_like, new_dtensor
+import torch
+from torch.utils import _foreach_utils
+
+from gradsync._torch.dtensor import allow_foreach, dtensor_like, new_dtensor
 from tests.distributed_leaves import mesh_of, spread_out
 
 
@@ -24,3 +27,12 @@ def test_both_make_the_dtensor_that_torch_makes(ranks):
             assert torch.equal((ours + theirs).full_tensor(), 2 * whole)
 
     ranks(2, on_rank)
+
+
+def test_a_subclass_that_is_allowed_gets_the_foreach_kernels():
+    class Other(torch.Tensor):
+        pass
+
+    allow_foreach(Other)
+    assert Other in _foreach_utils._foreach_supported_types
+    assert Other in sys.modules["torch.optim.optimizer"]._foreach_supported_types

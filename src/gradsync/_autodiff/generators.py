@@ -28,13 +28,14 @@ def keeping_generators(device: torch.device, start: list[Tensor] | None = None) 
     """Leave the generators as they were found. Inside, they begin from `start` if it is given."""
     before = generator_states(device)
     try:
-        _set_states(device, start or before)
+        set_generators(device, start or before)
         yield
     finally:
-        _set_states(device, before)
+        set_generators(device, before)
 
 
-def _set_states(device: torch.device, states: list[Tensor]) -> None:
+def set_generators(device: torch.device, states: list[Tensor]) -> None:
+    """The inverse of `generator_states`."""
     torch.set_rng_state(states[0])
     for module in _device_modules(device):
         module.set_rng_state(states[1], device)

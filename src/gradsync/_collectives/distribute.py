@@ -3,11 +3,14 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gradsync._collectives.broadcast import check_tree
 from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
+from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group, ensure_group
 from gradsync._tree.distributed import Placement, own_rows
@@ -27,16 +30,37 @@ def distribute_tree(tree: Tree, group: Group, mesh: "DeviceMesh | None") -> Tree
     # An optimizer's step counts are 0-d, and may be on the CPU beside parameters on a GPU.
     device = common_device(((path, x.device) for path, x in floating.items() if x.ndim), what)
     kind = device.type if device else next((x.device.type for x in floating.values()), "cpu")
-    mesh = _mesh_over(group, kind) if mesh is None else _checked(mesh, group, kind)
-    for dim in range(mesh.ndim):  # Rows of different models would make a new one, and nothing could tell.
-        check_tree(floating, channel_of(mesh.get_group(dim)))
-    return structure.unflatten([_cut(leaf, mesh) if is_inexact(leaf) else leaf for leaf in leaves])
+    mesh = choose_mesh(group, mesh, kind)
+    check_on_mesh(floating, mesh)  # Rows of different models would make a new one, and nothing could tell.
+    return structure.unflatten([cut(leaf, mesh) if is_inexact(leaf) else leaf for leaf in leaves])
 
 
-def _cut(leaf: Any, mesh: "DeviceMesh") -> Any:
+def choose_mesh(group: Group, mesh: "DeviceMesh | None", device_type: str) -> "DeviceMesh":
+    """The mesh that the arguments of `gs.distribute` stand for, for leaves on this kind of device."""
+    from gradsync._collectives.shard_mesh import shard_mesh
+
+    if mesh is not None:
+        return shard_mesh(_checked(mesh, group, device_type))
+    channel_of(group)  # It raises for a bad group, and for a job that has not called `gs.init`.
+    return _mesh_of(group or ensure_group(), device_type)
+
+
+def channels_of(mesh: "DeviceMesh") -> list[Channel]:
+    """The channel along each dimension of `mesh`. One exchange on each in turn reaches all its ranks."""
+    return [channel_of(mesh.get_group(dim)) for dim in range(mesh.ndim)]
+
+
+def check_on_mesh(tree: Tree, mesh: "DeviceMesh") -> None:
+    """Raise unless all ranks of `mesh` have the same leaves."""
+    for channel in channels_of(mesh):
+        check_tree(tree, channel)
+
+
+def cut(leaf: Tensor, mesh: "DeviceMesh") -> Tensor:
+    """The `DTensor` that holds a copy of this rank's rows of `leaf`."""
     placement = Placement(mesh, is_sharded=leaf.ndim > 0)
     local = own_rows(leaf.detach().to_dense(), placement)
-    return placement.wrap(local.new_empty(local.shape).copy_(local), leaf.shape)
+    return placement.wrap(local.clone(memory_format=torch.contiguous_format), leaf.shape)
 
 
 def _checked(mesh: Any, group: Group, device_type: str) -> "DeviceMesh":
@@ -57,13 +81,10 @@ def _checked(mesh: Any, group: Group, device_type: str) -> "DeviceMesh":
     return mesh
 
 
-def _mesh_over(group: Group, device_type: str) -> "DeviceMesh":
-    channel_of(group)  # It raises for a bad group, and for a job that has not called `gs.init`.
-    return _mesh_of(group or ensure_group(), device_type)
-
-
 @functools.lru_cache(maxsize=8)
 def _mesh_of(group: dist.ProcessGroup, device_type: str) -> "DeviceMesh":
     from torch.distributed.device_mesh import DeviceMesh
 
-    return DeviceMesh.from_group(group, device_type)
+    from gradsync._collectives.shard_mesh import shard_mesh
+
+    return shard_mesh(DeviceMesh.from_group(group, device_type))

@@ -16,6 +16,7 @@ from gradsync._tree.distributed import Placement, is_distributed, local_of
 from gradsync._tree.leaves import Spec, name_leaf
 from gradsync._tree.signature import Signature
 from gradsync._tree.structure import NAMESPACE, Tree, flatten
+from gradsync._tree.unfilled import check_filled
 from gradsync._wire.gather_shards import gather_shards
 from gradsync._wire.tensors import Collective, sum_with_flags
 
@@ -53,6 +54,8 @@ def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
     distributed = {index: leaf for index, leaf in enumerate(leaves) if is_distributed(leaf)}
     local = {index: local_of(leaf) for index, leaf in distributed.items()}
     _check_own_shards({structure.paths[index]: leaf for index, leaf in distributed.items()}, call)
+    for shard in local.values():  # A rank with no rows would not read its shard, and so not raise.
+        check_filled(shard)
     note_gathered(local.values())
     for index, leaf in distributed.items():
         spec = Spec.of(leaf)
@@ -79,8 +82,7 @@ def _check_own_shards(leaves: Mapping[str, Any], call: str) -> None:
         if coordinate and coordinate[-1] != (own := mesh.get_local_rank(mesh.ndim - 1)):
             raise UsageError(
                 f"{call} got shard {coordinate[-1]} of {name_leaf(path, 'a DTensor')} on the rank that holds "
-                f"shard {own}. `torch.save` keeps only its caller's rows. Save `gs.replicate(tree)`, or use "
-                "`torch.distributed.checkpoint`."
+                f"shard {own}. `torch.save` keeps only its caller's rows. Use `gs.save`."
             )
 
 

@@ -27,6 +27,7 @@ from gradsync._transport.world import (
     default_group,
     device_of,
     groups_of_one,
+    lone_world,
     worlds,
 )
 
@@ -65,7 +66,8 @@ def init(
         local_rank = place.local_rank if place else 0
         chosen = choose_device(device, backend, local_rank)
         if place is None or place.size == 1:
-            return World(0, 1, 0, chosen, True)
+            lone_world[0] = World(0, 1, 0, chosen, True)
+            return lone_world[0]
         group = _make_group(place, choose_backend(backend, chosen), chosen, seconds)
     else:
         # Lightning sets LOCAL_RANK, but not RANK.

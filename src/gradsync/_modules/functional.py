@@ -15,6 +15,7 @@ from gradsync._errors import UsageError, listing
 from gradsync._modules.binding import Binding, check_kinds, read
 from gradsync._modules.call import ModuleCall, ScopeCalls, StatefulCall, StatelessCall
 from gradsync._modules.checks import check_leaves, check_names, with_hooks
+from gradsync._modules.distribute import replicate_frozen
 from gradsync._modules.loaded_statistics import check_loaded_statistics
 from gradsync._modules.recompute import copied, without_torch_checkpoints
 from gradsync._torch.autograd import bypassing_modes
@@ -77,6 +78,7 @@ def _trainable(module: nn.Module, call: str) -> Tensors:
     if not isinstance(module, nn.Module):
         raise UsageError(f"{call} takes an nn.Module, but got a {type(module).__name__}.")
     check_kinds(module)
+    replicate_frozen(module, call)
     own = dict(module.named_parameters())
     params = {name: x.detach() for name, x in own.items() if x.requires_grad}
     ownership = ownership_of(module)

@@ -1,5 +1,6 @@
 """Making a `DTensor` around a local shard, in a fraction of the time that `DTensor.from_local` takes."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -8,16 +9,30 @@ from torch import Tensor
 
 def new_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> Tensor:
     """The row-major `DTensor` of this global `shape` that holds `local`. It records no graph."""
-    from torch.distributed.tensor import DTensor  # The import takes a second.
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta  # The import takes a second.
 
     whole = torch.empty(shape, device="meta")
     spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
-    return DTensor(local.detach(), spec, requires_grad=False)
+    return _holding(local, spec)
 
 
 def dtensor_like(local: Tensor, leaf: Any) -> Tensor:
     """The `DTensor` that holds `local`, with the shape, dtype and placements of `leaf`, and no graph."""
+    return _holding(local, leaf._spec)
+
+
+def _holding(local: Tensor, spec: Any) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    return DTensor(local.detach(), leaf._spec, requires_grad=False)
+    if not local.storage_offset():
+        return DTensor(local.detach(), spec, requires_grad=False)
+    # A `DTensor` takes on the storage offset of its shard, and `copy.deepcopy` fails unless that is 0.
+    tensor = DTensor(local.new_empty(0), spec, requires_grad=False)
+    tensor._local_tensor = local.detach()
+    return tensor
+
+
+def allow_foreach(cls: type) -> None:
+    """Let torch's optimizers and clipping use their `foreach` kernels for a subclass of `DTensor` too."""
+    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(name)._foreach_supported_types.append(cls)

@@ -34,6 +34,8 @@ class World(NamedTuple):
 worlds: weakref.WeakKeyDictionary[dist.ProcessGroup, World] = weakref.WeakKeyDictionary()
 groups_of_one: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 """Those that `ensure_group` made. They say nothing of the device that the user wants."""
+lone_world = [World(0, 1, 0, torch.device("cpu"), True)]
+"""What `gs.init` last returned in a world of one, which has no group to keep it by."""
 
 
 def default_group() -> Group:
@@ -56,6 +58,14 @@ def default_device() -> torch.device:
     """Where to reduce what has no tensor to go by, so that every rank chooses alike."""
     group = default_group()
     return worlds[group].device if group is not None and group in worlds else torch.device("cpu")
+
+
+def own_device() -> torch.device:
+    """This rank's `world.device`."""
+    group = default_group()
+    if group is None or group in groups_of_one:
+        return lone_world[0].device
+    return worlds[group].device if group in worlds else device_of(group) or torch.device("cpu")
 
 
 def device_of(group: dist.ProcessGroup) -> torch.device | None:

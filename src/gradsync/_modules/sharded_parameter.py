@@ -1,0 +1,65 @@
+"""The class of a distributed module's parameters, which explains why the module cannot be called as it is.
+
+Importing `DTensor` takes a second, so other files import this one only when they need it.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from gradsync._errors import UsageError
+from gradsync._torch.dtensor import allow_foreach, dtensor_like
+from gradsync._torch.subclasses import bypassing_subclasses
+from gradsync._tree.distributed import local_of
+
+
+class ShardedParameter(DTensor):
+    """A `DTensor` that names `gs.gathered` when it meets a plain tensor, as do its views and casts."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            with bypassing_subclasses():
+                result = func(*args, **kwargs or {})
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise UsageError(
+                "A parameter of a distributed module was used with a plain tensor, but this rank has only "
+                "some of its rows. Use the module inside `with gs.gathered(module):`, or pass it as an "
+                "argument to a transform such as `gs.value_and_grad` or `gs.evaluate`."
+            ) from None
+        if type(result) is DTensor and args and isinstance(args[0], cls) and not _is_unrelated(func):
+            result.__class__ = ShardedParameter
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return as_sharded_parameter(copy.deepcopy(self._as_dtensor(), memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A file holds a plain `DTensor`, which `torch.load` knows."""
+        return self._as_dtensor().__reduce_ex__(protocol)
+
+    def _as_dtensor(self) -> Tensor:
+        plain = dtensor_like(local_of(self), self).requires_grad_(self.requires_grad)
+        vars(plain).update(vars(self))
+        return plain
+
+
+allow_foreach(ShardedParameter)
+
+
+def as_sharded_parameter(tensor: Tensor) -> Tensor:
+    """`tensor` itself, which changes its class if it is a `DTensor`."""
+    if type(tensor) is DTensor:
+        tensor.__class__ = ShardedParameter
+    return tensor
+
+
+def _is_unrelated(func: Any) -> bool:
+    """Whether the result of `func` is a gradient or a new tensor, such as an optimizer's state."""
+    return func == Tensor.grad.__get__ or getattr(func, "__name__", "").endswith("_like")  # type: ignore[union-attr]
