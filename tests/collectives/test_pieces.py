@@ -45,7 +45,7 @@ def test_a_mixture_of_experts_balanced_over_all_ranks(ranks, engine, tokens, bal
         errors, balances = map(
             torch.stack, zip(*(mixture(p, torch.cat(x), lambda t: t) for x in pieces), strict=True)
         )
-        balance = balances @ sizes / sizes.sum() if balance_is_counted else balances.mean()
+        balance = balances @ sizes / sizes.sum()
         return {"error": errors.sum() / sizes.sum(), "balance": balance}
 
     results = ranks(len(tokens[0]), work)

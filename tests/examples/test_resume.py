@@ -56,7 +56,7 @@ def test_the_example_resumes_on_another_number_of_ranks(ranks, tmp_path):
 def test_a_checkpoint_that_only_rank_0_can_see(ranks, tmp_path):
     resume.train(tmp_path / "0.pt", 3)
     errors = ranks(2, lambda world: caught(resume.train, tmp_path / f"{world.rank}.pt", 5))
-    assert_all_raise(errors, gs.ReplicaError, "'0.weight'", "load a checkpoint on every rank")
+    assert_all_raise(errors, gs.ReplicaError, "'0.weight'", "after building or loading")
 
 
 def test_a_save_that_fails_midway_leaves_the_old_checkpoint(tmp_path):

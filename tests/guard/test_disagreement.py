@@ -4,6 +4,7 @@ A guard that waited for the group's timeout would give a RankLostError, so the t
 """
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import gradsync as gs
 from tests.guard.common import assert_all_raise, caught, descend, loss, make_batch, make_params, two_losses
 from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn
 
+AFTER_THE_EXCHANGE = "gradsync._wire.grad_buffer.GradBuffer.gradients"
 ODD_RANKS = [(2, 1, "on rank 0"), (3, 0, "on ranks 1-2"), (4, 2, "on ranks 0-1, 3")]
 odd_ranks = pytest.mark.parametrize(("size", "odd", "on_the_others"), ODD_RANKS, ids=["2", "3", "4"])
 first_or_later = pytest.mark.parametrize("steps", [0, 3], ids=["first", "later"])
@@ -195,8 +197,10 @@ def test_a_forgotten_broadcast(ranks, size, odd, on_the_others):
         params["layer7"][-1] += 2**-23 * (world.rank == odd)
         return caught(gs.grad(lambda params: params["layer0"].sum()), params)
 
-    words = "in 'layer7':", f"on rank {odd}", on_the_others, "gs.broadcast(model)"
-    assert_all_raise(ranks(size, job), gs.ReplicaError, *words)
+    words = "in 'layer7':", f"on rank {odd}", on_the_others, "first call", "gs.broadcast(model)"
+    errors = ranks(size, job)
+    assert_all_raise(errors, gs.ReplicaError, *words)
+    assert not any(word in str(errors[0]) for word in ("rate", "checkpoint", "L-BFGS", "sync=False"))
 
 
 def test_a_forgotten_broadcast_under_sync_grads(ranks):
@@ -228,7 +232,8 @@ def test_a_different_learning_rate(ranks, size, odd, on_the_others):
 
     numbers, errors = zip(*ranks(size, job), strict=True)
     assert numbers == (1,) * size
-    assert_all_raise(errors, gs.ReplicaError, "'trunk'", f"rank {odd}", "learning rate")
+    assert_all_raise(errors, gs.ReplicaError, "'trunk'", f"rank {odd}", "first update", "learning rate")
+    assert "broadcast" not in str(errors[0])
 
 
 def test_an_lbfgs_closure_that_returns_this_ranks_loss(ranks):
@@ -257,7 +262,19 @@ def test_a_checkpoint_loaded_on_rank_0_alone(ranks):
 
     numbers, errors = zip(*ranks(2, job), strict=True)
     assert numbers == (6, 6)
-    assert_all_raise(errors, gs.ReplicaError, "'head'", "load a checkpoint on every rank")
+    assert_all_raise(errors, gs.ReplicaError, "'head'", "loaded a checkpoint alone")
+    assert not any(word in str(errors[0]) for word in ("broadcast", "L-BFGS"))
+
+
+def test_check_replicas_names_its_own_remedies(ranks):
+    def job(world):
+        layer = torch.nn.BatchNorm1d(3)
+        layer(make_batch(world.rank).float())
+        return caught(gs.check_replicas, layer), caught(gs.check_replicas, {"seed": world.rank})
+
+    statistics, other = zip(*ranks(2, job), strict=True)
+    assert_all_raise(statistics, gs.ReplicaError, "its own running statistics")
+    assert_all_raise(other, gs.ReplicaError, "'seed'", "one seed or file")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128])
@@ -309,6 +326,24 @@ def test_a_rank_that_caught_its_own_error_and_went_on(ranks, skips, named, in_lo
     errors, steps = zip(*ranks(len(skips), job), strict=True)
     assert steps == (at,) * len(skips)
     assert_all_raise(errors, gs.MismatchError, "out of step", f"on {named} a call raised", "return None")
+
+
+@pytest.mark.parametrize("where", ["forward pass", "after the exchange"])
+def test_ranks_that_are_a_call_apart_never_sync_again(ranks, where):
+    def job(world):
+        step = gs.grad(loss)
+        step(make_params(), make_batch(0))
+        place = "tests.guard.common.row_losses" if where == "forward pass" else AFTER_THE_EXCHANGE
+        interrupt = mock.patch(place, side_effect=KeyboardInterrupt)
+        with interrupt if world.rank else contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+            first = caught(step, make_params(), make_batch(0))
+            assert (first is None) == (where == "after the exchange")
+        if world.rank and where == "forward pass":
+            assert caught(step, make_params(), make_batch(0))
+        return [caught(step, make_params(), make_batch(0)) for _ in range(3)] + [caught(gs.all_sum, 1)]
+
+    first, second = ranks(2, job)
+    assert_all_raise(first + second, gs.MismatchError, "out of step", "on rank 1")
 
 
 def test_an_error_that_every_rank_catches_is_no_alarm(ranks):

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -224,6 +225,18 @@ def test_no_rows_at_all_leave_the_statistics_alone_and_one_row_is_refused(ranks)
         return before.running_mean.tolist(), before.running_var.tolist(), layer[0].weight.grad.tolist()
 
     assert ranks(2, work) == [([0] * 3, [1] * 3, [0] * 3)] * 2
+
+
+def test_one_row_on_a_gpu_is_refused_in_the_next_call(ranks):
+    def work(world):
+        layer = gs.sync_batchnorm(nn.Sequential(nn.BatchNorm1d(3)))
+        with mock.patch("gradsync._guard.channel.is_free_to_read", return_value=False):
+            layer(torch.ones(1, 3))  # One row on each rank is enough.
+            layer(torch.ones(world.rank, 3))
+            with refused("'0'", "one value for each channel"):
+                layer(torch.ones(2, 3))
+
+    ranks(2, work)
 
 
 def test_one_collective_for_each_layer_in_each_direction_and_none_in_eval_mode(ranks):

@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 import gradsync as gs
 from gradsync._step.compiled import program as compiled
-from gradsync._step.planning import cache
 from tests.reference import (
     F64,
     SideLoss,
@@ -202,17 +201,68 @@ def test_a_compiled_collective_of_torchs_needs_equal_counts(ranks):
 
 
 @pytest.mark.parametrize(("overlap", "by_rows"), [(False, False), (True, False), (False, True)])
-def test_a_collective_that_runs_only_in_the_backward_pass_is_warned_of(ranks, overlap, by_rows):
-    def work(world):
-        cache._cache.cache_clear()  # A function is warned of once.
-        x = torch.ones(1 + world.rank, 2)
+def test_a_collective_that_runs_only_in_the_backward_pass_needs_equal_counts(ranks, overlap, by_rows):
+    data = randn(2, 2, 2)
 
+    def work(world):
         def fn(w, x):
             h = w * 2
-            h.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad)
+            h.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad / 2)
             return (h * x).mean() if by_rows else gs.Mean.of((h * x).mean(), len(x))
 
-        with pytest.warns(gs.GradSyncWarning, match="collective during the backward pass"):
-            gs.grad(fn, overlap=overlap)(torch.ones(2), gs.Microbatches.split(x, 1) if by_rows else x)
+        def grad(x):
+            return gs.grad(fn, overlap=overlap)(
+                torch.ones(2, dtype=F64), gs.Microbatches([x]) if by_rows else x
+            )
 
-    ranks(2, work)
+        with pytest.raises(gs.MismatchError, match="in the backward pass alone"):
+            grad(data[world.rank, : 1 + world.rank])
+        return grad(data[world.rank])
+
+    expected = plain_grad(lambda p: (2 * p["w"] * data).mean(), {"w": torch.ones(2, dtype=F64)})["w"]
+    assert_exact(ranks(2, work), [expected] * 2)
+
+
+def functional_gather(x):
+    from torch.distributed._functional_collectives import all_reduce
+
+    return all_reduce(x, "sum", dist.group.WORLD)[None]
+
+
+@pytest.mark.parametrize("gather", [Gather.apply, torchs_gather, functional_gather])
+@pytest.mark.parametrize("pieces", [0, 2])
+def test_a_rank_that_skips_the_backward_of_torchs_collective_is_told_at_once(ranks, gather, pieces):
+    def work(world):
+        def fn(w, x, instead):
+            loss = gather(gs.all_sum(w * x) if pieces else 2 * w).square().sum()
+            return {"a": instead(loss, w) if world.rank == 1 else loss, "b": w.sum()}
+
+        w, x = torch.ones(2), torch.ones(2)
+        step, batch = gs.grad(fn), gs.Microbatches([x] * pieces) if pieces else x
+        for instead in (lambda loss, w: None, lambda loss, w: w.sum()) * 2:  # At first, and in steady state.
+            with pytest.raises(gs.MismatchError, match=r"gs\.Mean\(loss, 0\).*None\) on rank 0"):
+                step(w, batch, instead)
+            grads = [step(w, batch, lambda loss, w: 0 * loss) for _ in range(3)]
+        return grads[-1]
+
+    def whole(p):
+        everyone = 4 * p["w"] if gather is functional_gather else (2 * p["w"]).expand(2, 2)
+        return everyone.square().sum() / 2 + p["w"].sum()
+
+    assert_exact(ranks(2, work), [plain_grad(whole, {"w": torch.ones(2)})["w"]] * 2)
+
+
+def test_none_beside_torchs_collectives_is_right_if_no_rank_skips_one(ranks):
+    params, x = {"w": randn(3)}, randn(2, 3)
+
+    def work(world):
+        def fn(p, x):
+            dist.all_reduce(count := torch.ones(()))
+            local = SideLoss.apply(p["w"] @ x, 0 * p["w"].sum()).sin() / count
+            shared = Gather.apply(gs.all_sum(p["w"] * x)).cos().sum()
+            return {"local": None if world.rank else local, "shared": shared}
+
+        return [gs.grad(fn)(params, x[world.rank]) for _ in range(3)]
+
+    expected = plain_grad(lambda p: (p["w"] @ x[0]).sin() / 4 + 2 * (p["w"] * x.sum(0)).cos().sum(), params)
+    assert_exact(ranks(2, work), [[expected] * 3] * 2)

@@ -1,9 +1,15 @@
+import types
 import weakref
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import gradsync as gs
+from gradsync._guard import channel
+from tests.guard.common import assert_all_raise, caught
 from tests.reference import F64, assert_exact, assert_same_bits, counting, plain_grad, randn, refused
 
 
@@ -26,7 +32,7 @@ def test_state_is_threaded_and_aux_is_a_list(engine):
 
     step = gs.value_and_grad(fn, has_state=True, has_aux=True, engine=engine)
     pieces, names = gs.Microbatches([torch.ones(1), torch.full((3,), 3.0)]), gs.Microbatches("ab")
-    assert step(torch.tensor(1.0), torch.tensor(0), pieces, names=names) == ((2, 13, ["a", "b"]), 2)
+    assert step(torch.tensor(1.0), torch.tensor(0), pieces, names=names) == ((2.5, 13, ["a", "b"]), 2.5)
 
 
 def test_pieces_are_read_lazily_and_let_go(engine):
@@ -122,13 +128,67 @@ def test_plain_losses_are_averaged_over_all_pieces_of_all_ranks(ranks):
     assert ranks(3, work) == [(({"a": 4}, 8), 4)] * 3
 
 
-def test_ranks_may_not_weigh_plain_losses_differently(ranks):
-    def work(world):
-        x = gs.Microbatches.split(torch.ones(4), 2) if world.rank else torch.ones(4)
-        with pytest.raises(gs.MismatchError, match="on every rank"):
-            gs.grad(lambda w, x: (w * x).mean())(torch.ones(()), x)
+PIECES = {
+    "tensor": (lambda x: x, lambda piece: piece),
+    "dict": (lambda x: {"x": x, "t": torch.tensor(1), "names": ["a"] * 9}, lambda piece: piece["x"]),
+    "object": (lambda x: types.SimpleNamespace(x=x, y=x[:, 0]), lambda piece: piece.x),
+    "array": (np.asarray, torch.as_tensor),
+    "strings": (
+        lambda x: [" ".join(map(repr, row)) for row in x.tolist()],
+        lambda piece: torch.tensor([list(map(float, row.split())) for row in piece], dtype=F64),
+    ),
+}
 
-    ranks(2, work)
+
+def test_a_plain_loss_is_a_mean_over_the_rows_of_any_pieces(ranks):
+    params, x = {"w": randn(3)}, randn(9, 3)
+
+    def work(world):
+        mine, results = [x[:5].split([1, 4]), [], [x[5:8], x[8:]]][world.rank], []
+        for wrap, unwrap in PIECES.values():
+            step = gs.value_and_grad(lambda p, piece, unwrap=unwrap: loss(p, {"x": unwrap(piece)}))
+            results.append(step(params, gs.Microbatches(map(wrap, mine))))
+        results.append(gs.value_and_grad(loss)(params, gs.Microbatches({"x": x} for x in [*mine, x[:0]])))
+        loader = DataLoader(gs.shard(torch.eye(7, dtype=F64)[6]), batch_size=2)
+        return results, gs.evaluate(torch.mean)(gs.Microbatches(loader))
+
+    expected = loss(params, {"x": x}), plain_grad(lambda p: loss(p, {"x": x}), params)
+    for results, value in ranks(3, work):
+        assert_exact(results, [expected] * (len(PIECES) + 1))
+        assert value == 1 / 7
+
+
+def test_pieces_whose_tensors_share_no_first_dimension_count_equally():
+    mean = gs.evaluate(lambda piece, *_: piece[0].mean())
+    pieces = [(torch.zeros(1), torch.ones(2)), (torch.ones(3), torch.ones(2))]
+    assert mean(gs.Microbatches(pieces)) == 0.5
+    others = gs.Microbatches([torch.ones(5)] * 2)  # The rows that `split` has cut hold beside any others.
+    assert mean(gs.Microbatches.split([torch.tensor([0.0, 0.0, 3.0])], 2), others) == 1
+
+
+ROWS, ROWLESS = (torch.ones(2), torch.ones(2)), (torch.ones(2), torch.ones(3))
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_one_rank_may_not_mix_rows_with_pieces_that_have_none(sync):
+    with pytest.raises(gs.MismatchError, match=r"no first dimension.*gs\.Mean\.of"):
+        gs.grad(lambda w, x: w * x[0].mean(), sync=sync)(torch.ones(()), gs.Microbatches([ROWS, ROWLESS]))
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["at once", "as on a GPU"])
+@pytest.mark.parametrize("other", [None, [ROWLESS], [ROWS, ROWLESS]], ids=["whole", "rowless", "both"])
+def test_a_mix_over_the_ranks_is_an_error_unless_every_loss_is_a_mean(ranks, other, is_late):
+    def work(world):
+        batch = gs.Microbatches([ROWS]) if world.rank else gs.Microbatches(other) if other else ROWS
+        plain, w = gs.grad(lambda w, x: w * x[0].mean()), torch.ones(())
+        with mock.patch.object(channel, "is_free_to_read", return_value=not is_late):
+            assert gs.grad(lambda w, x: gs.Mean(w * x[0].sum(), 2))(w, batch) == 1
+            assert plain(w, gs.Microbatches([]) if world.rank else ROWS) == 1
+            if is_late:
+                assert plain(w, batch).isfinite()
+            return caught(plain, w, batch)
+
+    assert_all_raise(ranks(2, work), gs.MismatchError, "whole batch", "on every rank")
 
 
 def test_a_first_call_in_which_one_rank_has_no_piece_and_the_other_no_loss(ranks):

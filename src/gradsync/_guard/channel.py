@@ -2,17 +2,18 @@
 
 import collections
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradsync._errors import GradSyncError, UsageError
-from gradsync._guard.checksum import NOTHING_REPLICATED, ReplicatedValues, StepChecksum
+from gradsync._guard.checksum import NOTHING_REPLICATED, HostCopy, ReplicatedValues, StepChecksum
 from gradsync._guard.handshake import Notes
 from gradsync._guard.lost_ranks import give_up_after_interrupt
 from gradsync._guard.manifest import Manifest, digest
@@ -21,6 +22,7 @@ from gradsync._guard.prediction import ExchangeHistory
 from gradsync._guard.rank_store import RankStore
 from gradsync._torch.sequence import sequence_number
 from gradsync._transport.transport import Transfer, Transport
+from gradsync._tree.scalars import is_free_to_read
 
 _CPU = torch.device("cpu")
 
@@ -40,6 +42,13 @@ class Pending:
         return self._state
 
 
+class _LateCheck(NamedTuple):
+    """A check of values that are on their way from a device to the host."""
+
+    is_ready: Callable[[], bool]
+    find_error: Callable[[], GradSyncError | None]
+
+
 class Channel:
     """Runs one group's collectives. Without a group, it is a world of one.
 
@@ -55,7 +64,7 @@ class Channel:
         self._has_peers = self._transport.has_peers
         self.peers: Peers = Peers(self._transport, store, job.peers if job else None)
         self._history = ExchangeHistory()
-        self._unchecked: collections.deque[tuple[StepChecksum, Manifest]] = collections.deque()
+        self._unchecked: collections.deque[_LateCheck] = collections.deque()
         self._one_thread = threading.RLock()
         self._asked_about = self._own_collectives = 0
         self._open: Manifest | None = None
@@ -66,11 +75,21 @@ class Channel:
         self.calls = 0
         """The number of the latest exchange, which is the same on every rank."""
         self.failures = 0
-        """How many calls raised on this rank since its last exchange."""
+        """How many calls have raised on this rank. While the ranks' numbers differ, they are a call apart."""
+        self._failures_sent = 0
 
     def wire_device(self, device: torch.device = _CPU) -> torch.device:
         """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
         return self._transport.wire_device(device)
+
+    @property
+    def has_open_exchange(self) -> bool:
+        return self._open is not None
+
+    def is_user_collective(self, group_name: str) -> bool:
+        """Whether a collective that is starting on the group of this name is on ours, and not gradsync's."""
+        group = self._transport.group()
+        return group is not None and group.group_name == group_name and not self._is_in_doubt
 
     def user_collectives(self) -> int:
         """A number that grows with each collective that code other than gradsync's runs on this group."""
@@ -129,9 +148,10 @@ class Channel:
                 hashes = replicated.fingerprints()
 
             # After a failure the peers may be anywhere, even in a collective that follows an exchange.
-            must_wait = hashes or not is_expected or self.failures or self._asked_about == checksum.call
+            has_failed = self.failures != self._failures_sent
+            must_wait = hashes or not is_expected or has_failed or self._asked_about == checksum.call
             self._is_in_doubt = True
-            self.calls, self.failures = checksum.call, 0
+            self.calls, self._failures_sent = checksum.call, self.failures
             if must_wait:
                 self._shake_hands(manifest, checksum, hashes or {})
             self._history.record(manifest)
@@ -163,12 +183,28 @@ class Channel:
             return
         checksum.receive(summed, self.size)
         if not checksum.is_ready():
-            self._unchecked.append((checksum, manifest))
+            find_error = functools.partial(self._checksum_error, checksum, manifest)
+            self._unchecked.append(_LateCheck(checksum.is_ready, find_error))
         elif not checksum.holds():
             self._close_exchange()
             self.check_pending()  # An earlier call is the likelier cause.
             raise self.peers.disagreement(checksum.call, manifest.report | checksum.report())
         self._close_exchange()
+
+    def check(self, values: Tensor, find_error: Callable[[list[float]], GradSyncError | None]) -> None:
+        """Raise the error that `find_error` finds in `values`, a vector that is the same on every rank.
+
+        Like the checksum, values on a GPU are read in a later call, and their error ends the group. A rank
+        with no peers may have no later call, so it waits for its device.
+        """
+        if values.is_meta:
+            return
+        if self._has_peers and not is_free_to_read(values):
+            copy = HostCopy(values)
+            self._unchecked.append(_LateCheck(copy.is_ready, lambda: find_error(copy.read())))
+        elif error := find_error(values.tolist()):
+            self.check_pending()  # If the exchange was spoiled, its values mean nothing.
+            raise error
 
     def abandon(self) -> GradSyncError | None:
         """Give up the open exchange, if there is one, while handling the error that ended it.
@@ -191,11 +227,11 @@ class Channel:
         return error
 
     def check_pending(self) -> None:
-        """Wait for the device until the checksums of all finished exchanges have been checked."""
+        """Wait for the device until all late checks have been made."""
         self._check_late(wait=True)
 
     def close(self) -> None:
-        """Check the checksums that have arrived, and tell the peers that this rank is leaving."""
+        """Make the late checks whose values have arrived, and tell the peers that this rank is leaving."""
         if not self.peers.is_disconnected:
             self._check_late()
             self.peers.leave()
@@ -245,14 +281,17 @@ class Channel:
         raise self.peers.disagreement(checksum.call, report, if_silent=followed.report if followed else None)
 
     def _check_late(self, wait: bool = False) -> None:
-        """Check the checksums that have reached the host since their calls returned, or `wait` for all."""
-        while self._unchecked and (wait or self._unchecked[0][0].is_ready()):
-            checksum, manifest = self._unchecked.popleft()
-            if not checksum.holds():
+        """Make the late checks whose values have reached the host, or `wait` for all."""
+        while self._unchecked and (wait or self._unchecked[0].is_ready()):
+            if error := self._unchecked.popleft().find_error():
                 self._unchecked.clear()
-                error = self.peers.disagreement(checksum.call, manifest.report | checksum.report())
                 self.peers.disconnect(error)  # Each rank may have got to another call by now.
                 raise error
+
+    def _checksum_error(self, checksum: StepChecksum, manifest: Manifest) -> GradSyncError | None:
+        if checksum.holds():
+            return None
+        return self.peers.disagreement(checksum.call, manifest.report | checksum.report())
 
     def _start_zeros(self, manifest: Manifest, started: int = 0) -> list[Pending]:
         return [

@@ -70,6 +70,7 @@ class StepChecksum:
         self, call: int, failures: int, replicated: ReplicatedValues, visit: int, device: torch.device
     ) -> None:
         self.call, self._failures, self._options = call, failures, replicated.options
+        self._visit = visit
         self._constants, masks = list(replicated.constants), replicated.masks
         options = zlib.crc32(repr((sorted(self._options.items()), self._constants)).encode())
         # The leading 1 shows a rank that sent zeros.
@@ -136,6 +137,7 @@ class StepChecksum:
         mask_sums = sums[len(self._replicas) :]
         return {
             "failures": self._failures,
+            "visit": self._visit,
             "options": {**self._options, **dict(zip(self._constants, values, strict=True))},
             "masks": {name: f"checksum {total}" for name, total in zip(self._masks, mask_sums, strict=False)},
             "replicas": dict(zip(self._replicas, map(str, sums), strict=False)),

@@ -1,6 +1,6 @@
 """Explaining a disagreement: each rank posts a report on the call, and the coordinator compares them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gradsync._errors import GradSyncError, MismatchError, ReplicaError, listing, name_ranks
@@ -19,6 +19,37 @@ _FIXES = {
     "wire": "Use the same dtypes, options and kind of device on every rank.",
     "masks": _SAME_OPTIONS,
 }
+
+
+def _replica_remedy(report: Mapping[str, Any], names: Collection[str]) -> str:
+    """The likeliest remedy, from the function that was called and how often it has seen these leaves."""
+    [call] = report["function"].values()
+    if call == "gs.check_replicas":
+        if all(name.rstrip("'").endswith(("running_mean", "running_var")) for name in names):
+            return "Each rank has kept its own running statistics. Call `gs.broadcast(model)` first."
+        return (
+            "If they should be equal, make them from one seed or file, or pass them through `gs.broadcast`."
+        )
+    if report["visit"] == 0:
+        return (
+            "This is the first call with them, so call `gs.broadcast(model)` after building or loading the "
+            "model."
+        )
+    if report["visit"] == 1:
+        synced = f", and change no gradient by a local value after {call}" if call == "gs.sync_grads" else ""
+        return (
+            "They were equal before their first update, so give every rank the same optimizer, state and "
+            f"learning rate{synced}."
+        )
+    closure = ", and return the global loss from a closure for L-BFGS" if call == "gs.sync_grads" else ""
+    return (
+        "They were equal at first, so some ranks have since skipped an update, changed the rate or loaded a "
+        f"checkpoint alone. Take such decisions from values that all ranks share{closure}."
+    )
+
+
+# The parts of a report that hold hashes of values, each with the function that chooses its remedy.
+_REMEDIES = {"replicas": _replica_remedy}
 
 
 def compare_reports(
@@ -61,7 +92,7 @@ def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
     if ahead := [rank for rank, count in failures.items() if count > min(failures.values())]:
         return MismatchError(
             f"Ranks are out of step: on {name_ranks(ahead)} a call raised or was interrupted before it had "
-            "synced, and the loop went on. Let the error end the job, or catch it inside the loss function "
+            "finished, and the loop went on. Let the error end the job, or catch it inside the loss function "
             "and return None for the losses, so that every rank still takes part."
         )
     for part, fix in _FIXES.items():
@@ -70,16 +101,14 @@ def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
             more = f" They also disagree on {listing(map(_Quoted, dict(others)), 4)}." if others else ""
             told = _first_few([f"{view} on {name_ranks(ranks)}" for view, ranks in views.items()])
             return MismatchError(f"Ranks disagree on {subject}: {told}.{more} {fix}")
-    if found := _differences(reports, "replicas"):
-        first, *rest = map(name_ranks, next(iter(found.values())).values())
-        values = _first_few([f"one value on {first}", *(f"another on {ranks}" for ranks in rest)])
-        return ReplicaError(
-            f"Replicas differ in {listing(map(_Quoted, found))}: {values}. Start from `gs.broadcast(model)`, "
-            "load a checkpoint on every rank, sync every gradient, and give every rank the same optimizer "
-            "and learning rate. Clipping needs the leaves in one order on all ranks. A closure for L-BFGS "
-            "must return the global loss, not this rank's: pass it through `gs.all_mean`. Inputs that are "
-            "meant to differ need a transform with `sync=False`."
-        )
+    for part, remedy in _REMEDIES.items():
+        if found := _differences(reports, part):
+            first, *rest = map(name_ranks, next(iter(found.values())).values())
+            values = _first_few([f"one value on {first}", *(f"another on {ranks}" for ranks in rest)])
+            report = next(report for report in reports.values() if part in report)
+            return ReplicaError(
+                f"Replicas differ in {listing(map(_Quoted, found))}: {values}. {remedy(report, found)}"
+            )
     return MismatchError(
         f"Ranks disagree on this call, but only {name_ranks(reports)} reported in time. Look at the others' "
         "output; `gs.check_replicas(params)` compares the parameters."

@@ -22,7 +22,6 @@ from gradsync._guard.channel import Channel
 from gradsync._torch.batchnorm import fused_channel_sums
 from gradsync._torch.func import is_tracked
 from gradsync._torch.transforms import OutsideTransforms, is_forward_mode
-from gradsync._tree.scalars import is_free_to_read
 from gradsync._wire.tensors import Collective
 
 CALL = "gs.sync_batchnorm"
@@ -53,11 +52,8 @@ def normalize(
     reply, [is_wanted] = send_values(collective, [table], [is_wanted], scopes)
     with OutsideTransforms():
         statistics = _combined(reply.tensors[0])
-        if _values_per_channel(x) <= 1 and is_free_to_read(table) and statistics.size[None].tolist() == [1]:
-            raise UsageError(
-                f"All ranks together gave {name} one value for each channel, which has no variance. Drop a "
-                "last batch of one row, or call `module.eval()`."
-            )
+        if _values_per_channel(x) <= 1:  # If all ranks together have one value, this holds on each of them.
+            channel.check(statistics.size[None], lambda size: _no_variance(name) if size == [1] else None)
     if not is_wanted:
         with torch.no_grad():
             return _affine(x, statistics.mean, weight * (statistics.variance + eps).rsqrt(), bias), statistics
@@ -74,6 +70,13 @@ def update_running(mean: Tensor, variance: Tensor, batch: Statistics, momentum: 
     step = (has_variance * momentum).to(mean.dtype)
     mean.lerp_(batch.mean.to(mean.dtype), step)
     variance.lerp_(unbiased.to(variance.dtype), step)
+
+
+def _no_variance(name: str) -> UsageError:
+    return UsageError(
+        f"All ranks together gave {name} one value for each channel, which has no variance. Drop a last "
+        "batch of one row, or call `module.eval()`."
+    )
 
 
 def _own_table(x: Tensor, dtype: torch.dtype, channel: Channel) -> Tensor:

@@ -18,9 +18,9 @@ from gradsync._step.forward import run_eagerly
 from gradsync._step.gradients.backward import run_backward
 from gradsync._step.gradients.local import LocalGradients
 from gradsync._step.gradients.synced import SyncedGradients
+from gradsync._step.gradients.user_collectives import UserCollectives
 from gradsync._step.losses.accumulator import Accumulator, Result
-from gradsync._step.losses.parse import ALL_ABSENT, PLAIN, ResultShape, structure_for
-from gradsync._step.planning.weighting import Weighting
+from gradsync._step.losses.parse import ALL_ABSENT, ResultShape, structure_for
 
 
 class Finished(NamedTuple):
@@ -47,11 +47,18 @@ def run_call(
                 gradients = LocalGradients(call, accumulator)
             else:
                 gradients = SyncedGradients(call, accumulator, channel, last.kinds if last else {})
+            collectives = UserCollectives(call)
             for piece in call.pieces():
-                _run_piece(call, piece, accumulator, gradients)
+                _run_piece(call, piece, accumulator, gradients, collectives)
             result = gradients.finish()
+            collectives.check_counts()
         except BaseException as error:
-            if channel is not None and gradients is not None and gradients.is_sending:
+            if (
+                channel is not None
+                and gradients is not None
+                and gradients.is_sending
+                and channel.has_open_exchange
+            ):
                 channel.abandon()
             elif channel is not None and not isinstance(error, MismatchError | ReplicaError):
                 channel.failures += 1  # The peers learn of it in the next exchange.
@@ -68,30 +75,22 @@ def run_call(
 
 
 def _run_piece(
-    call: Call, piece: Piece, accumulator: Accumulator, gradients: SyncedGradients | LocalGradients
+    call: Call,
+    piece: Piece,
+    accumulator: Accumulator,
+    gradients: SyncedGradients | LocalGradients,
+    collectives: UserCollectives,
 ) -> None:
     # An enclosing transform must see this one's graph, so a nested one is never compiled.
     run = run_compiled if call.options.compile and not is_nested() else run_eagerly
     with run(call, piece, accumulator.state) as forward:
         call.loss_options.check(forward.losses.kinds)
-        accumulator.add(forward)
+        accumulator.add(forward, piece)
         if not call.options.differentiates:
             return
         weighting = gradients.weigh(forward, piece)
-        before = call.user_collectives()
-        run_backward(call, forward, weighting, gradients)
-        if call.user_collectives() != before:
-            _warn_of_backward_collective(call, weighting)
-
-
-def _warn_of_backward_collective(call: Call, weighting: Weighting) -> None:
-    may_differ = call.piece_sizes is not None or any(planned.kind != PLAIN for planned in weighting.passes)
-    if may_differ and not weighting.shares:
-        call.cache.warnings.give(
-            "A hook or an autograd.Function ran a collective during the backward pass, and none during the "
-            "forward pass. It mixed the ranks' gradients before their counts had weighed them. Use "
-            "`gs.all_sum` or `gs.all_gather` in the loss, or return `total / gs.all_mean(count)`.",
-        )
+        with collectives.guarding(forward, piece, weighting):
+            run_backward(call, forward, weighting, gradients)
 
 
 def _check_place(options: Options) -> None:

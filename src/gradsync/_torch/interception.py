@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _UNDER_FUNC = "FuncTorchDynamicLayerFrontMode"  # This dispatch key is active only inside torch.func.
@@ -32,6 +33,22 @@ DATA_ASSIGNMENT = "aten::_has_compatible_shallow_copy_type"
 def collective_operators() -> list[str]:
     names: list[str] = torch._C._dispatch_get_all_op_names()
     return [name for name in names if name.partition("::")[0] in _COLLECTIVE_NAMESPACES]
+
+
+class BeforeCollectives(TorchDispatchMode):
+    """Inside it, `callback` gets the name of each collective's group before anything is sent."""
+
+    def __init__(self, callback: Callable[[str], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace in _COLLECTIVE_NAMESPACES:
+            for argument, value in zip(func._schema.arguments, args, strict=False):
+                if argument.name in ("process_group", "group_name"):
+                    group = ProcessGroup.unbox(value) if isinstance(value, torch.ScriptObject) else value
+                    self._callback(group if isinstance(group, str) else group.group_name)
+        return func(*args, **(kwargs or {}))
 
 
 class WithoutCollectives(TorchDispatchMode):

@@ -23,6 +23,18 @@ def holds_tensors(leaf: Any) -> bool:
     return map_deep(lambda tensor: None, leaf) is not leaf
 
 
+def tensors_in(tree: Tree) -> list[Tensor]:
+    """Every tensor in `tree`, those inside plain objects too."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_deep(note, tree)
+    return found
+
+
 def _map_tree(fn: Callable[[Tensor], Any], tree: Tree, seen: dict[int, Any]) -> Tree:
     leaves, structure = flatten(tree, lambda node: isinstance(node, torch.Size))
     mapped = [fn(leaf) if isinstance(leaf, Tensor) else _map_object(fn, leaf, seen) for leaf in leaves]

@@ -3,8 +3,11 @@
 import numbers
 from typing import Any
 
+from torch import Tensor
+
 from gradsync._errors import UsageError, warn
 from gradsync._tree.leaves import reject_hidden_tensors
+from gradsync._tree.objects import tensors_in
 from gradsync._tree.structure import Tree, flatten
 
 # A list of numbers up to this long may well be a size or a setting, even if the batch has as many rows.
@@ -39,6 +42,17 @@ class Rows:
         rows = rows_of_part(self.count, index, parts)
         leaves = [leaf[rows] if _has_rows(leaf) else leaf for leaf in self._leaves]
         return self._structure.unflatten(leaves), rows.stop - rows.start
+
+
+def shared_rows(piece: Tree) -> int | None:
+    """The first dimension that the arrays in `piece` share, or its lists of strings if it has no array."""
+    leaves = flatten(piece, _is_strings)[0]
+    others = [leaf for leaf in leaves if not hasattr(leaf, "ndim")]
+    arrays = [leaf for leaf in (*leaves, *tensors_in(others)) if getattr(leaf, "ndim", 0)]
+    # A nested tensor has a size, but no shape.
+    sizes = {x.size(0) if isinstance(x, Tensor) else x.shape[0] for x in arrays}
+    sizes = sizes or {len(leaf) for leaf in others if _is_strings(leaf)}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def rows_of_part(count: int, index: int, parts: int) -> slice:

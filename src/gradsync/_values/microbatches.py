@@ -1,18 +1,19 @@
 """A batch that is fed to the loss piece by piece."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
 from gradsync._errors import UsageError
-from gradsync._tree.rows import Rows
+from gradsync._tree.rows import Rows, shared_rows
 from gradsync._tree.structure import Tree
 
 
 class Microbatches:
     """An argument that a transform feeds to `fn` one piece at a time, for one gradient and one all-reduce.
 
-    A plain loss is averaged over all pieces of all ranks; use `gs.Mean` to weigh them by tokens or labels.
+    A plain loss is a mean over the rows of all pieces of all ranks, where a piece's rows are the first
+    dimension that its tensors share. Pieces with none count equally. To weigh by tokens, return a `gs.Mean`.
     Ranks may have different numbers of pieces, or none. Several such arguments are stepped through together.
 
     Args:
@@ -38,7 +39,7 @@ class Microbatches:
 
     @classmethod
     def split(cls, batch: Tree, n: int) -> "Microbatches":
-        """Cut a pytree into `n` pieces along dimension 0, dropping empty ones. They are weighted by rows.
+        """Cut a pytree into `n` pieces along dimension 0, dropping empty ones.
 
         Every tensor in the tree is cut, so a list with a tensor for each image needs pieces made by hand.
         """
@@ -60,9 +61,10 @@ class Microbatches:
         return iter(self._pieces)
 
 
-def rows_of(batches: Microbatches) -> list[int] | None:
-    """The number of rows in each piece, if `split` made them."""
-    return batches._rows
+def rows_of(arguments: Collection[Microbatches], number: int, pieces: Tree) -> int | None:
+    """The rows of piece `number`: what `split` gave it, or else what the arguments' `pieces` share."""
+    cut = next((batches._rows for batches in arguments if batches._rows is not None), None)
+    return shared_rows(pieces) if cut is None else cut[number]
 
 
 def source_of(batches: Microbatches) -> Iterable[Tree]:

@@ -41,12 +41,17 @@ class Piece(NamedTuple):
 
     arguments: Arguments
     """The value of each `Microbatches` argument."""
-    weight: int
-    """What it counts for in a plain loss."""
+    rows: int | None
+    """`None` for the whole batch, and for a piece whose tensors share no first dimension."""
     number: int | None
     """`None` for the whole batch."""
     is_last: bool
     """Whether it is known to be the last."""
+
+    @property
+    def weight(self) -> int:
+        """What it counts for in a plain loss."""
+        return 1 if self.rows is None else self.rows
 
 
 class Call:
@@ -83,9 +88,6 @@ class Call:
         if not self.options.differentiates:
             for batches in self.batches.values():
                 warn_if_padded(source_of(batches))
-        self.piece_sizes = next(
-            (rows for b in self.batches.values() if (rows := rows_of(b)) is not None), None
-        )
 
         self._leaves, self.structure = self._parameters()
         self.params = signature_of(self._leaves, self.structure, "the parameters")
@@ -151,7 +153,7 @@ class Call:
 
     def pieces(self) -> Iterator[Piece]:
         if not self.batches:
-            yield Piece({}, 1, None, True)
+            yield Piece({}, None, None, True)
             return
         # Only a sequence tells its length for sure. An iterator cannot be read ahead, as it may reuse memory.
         sources = [source_of(batches) for batches in self.batches.values()]
@@ -162,8 +164,8 @@ class Call:
                     f"One gs.Microbatches argument ended after {number} pieces, and another went on. "
                     "Put their data in one: `gs.Microbatches.split((x, y), n)`."
                 )
-            weight = self.piece_sizes[number] if self.piece_sizes else 1
-            yield Piece(dict(zip(self.batches, values, strict=True)), weight, number, number + 1 == length)
+            rows = rows_of(self.batches.values(), number, values)
+            yield Piece(dict(zip(self.batches, values, strict=True)), rows, number, number + 1 == length)
 
     def arguments(
         self, inputs: Sequence[Tensor], state: Tree, piece: Piece

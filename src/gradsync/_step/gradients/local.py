@@ -73,6 +73,7 @@ class LocalGradients(LeafSums):
 
     def finish(self) -> Result:
         call, accumulator, specs = self._call, self._accumulator, self._call.params.input_specs
+        accumulator.check_rows()
         counts = call.as_scalars(accumulator.counts)
         values = mean_values(accumulator.kinds, accumulator.totals, counts, call.dtype, specs[0].device)
         rows: dict[str, dict[int, Tensor]] = {}

@@ -105,7 +105,11 @@ class SyncedGradients:
         own = Sums(accumulator.totals, accumulator.counts, senders=min(accumulator.pieces, 1))
         if self._state is not None:
             self._state.write(buffer.flat[plan.layout.state_span], accumulator.pieces > 0)
-        summed = self._reduction.finish(plan.scalars.pack(own, call.piece_sizes is not None, buffer.used))
+        summed = self._reduction.finish(plan.scalars.pack(own, accumulator.rowless, buffer.used))
+        if self._channel.size == 1:
+            accumulator.check_rows()
+        else:
+            plan.scalars.check_rows(summed, self._channel)
 
         totals, counts, senders = plan.scalars.unpack(summed)
         counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.

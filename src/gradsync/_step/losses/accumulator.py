@@ -8,8 +8,10 @@ from torch import Tensor
 
 from gradsync._collectives.averaging import average
 from gradsync._errors import UsageError, listing
+from gradsync._step.arguments.call import Piece
 from gradsync._step.forward import Forward
-from gradsync._step.losses.parse import ALL_ABSENT, UNKNOWN, Kinds, Losses, resolve, with_empty_means
+from gradsync._step.losses.parse import ALL_ABSENT, PLAIN, UNKNOWN, Kinds, Losses, resolve, with_empty_means
+from gradsync._step.planning.tail import mixed_pieces
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import Structure, Tree
 
@@ -31,6 +33,8 @@ class Accumulator:
     def __init__(self, state: Tree, dtype: torch.dtype) -> None:
         self.state, self._dtype = state, dtype
         self.pieces = 0
+        self.rowless = 0
+        """How many pieces count once each in a plain loss, and not by their rows."""
         self.kinds: Kinds = {ALL_ABSENT: UNKNOWN}
         self.structure: Structure | None = None
         self.totals: dict[str, Scalar] = {}
@@ -38,10 +42,11 @@ class Accumulator:
         self.aux: list[Tree] = []
         self.tags: set[str] = set()
 
-    def add(self, forward: Forward) -> None:
+    def add(self, forward: Forward, piece: Piece) -> None:
         losses = forward.losses
         self._merge_kinds(losses.kinds, losses.structure)
         self.pieces += 1
+        self.rowless += piece.rows is None
         self.state = forward.state
         self.aux.append(forward.aux)
         self.tags |= forward.tags
@@ -58,6 +63,11 @@ class Accumulator:
         if UNKNOWN not in self.kinds.values():
             return self.kinds
         return with_empty_means(resolve(self.kinds, others), self.counts)
+
+    def check_rows(self) -> None:
+        """Raise if this rank's pieces are a mix. A call with peers checks the sums over the ranks instead."""
+        if PLAIN in self.kinds.values() and (error := mixed_pieces(self.rowless, self.counts[PLAIN])):
+            raise error
 
     def _total(self, value: Scalar, losses: Losses, kind: str) -> Scalar:
         count = losses.counts[kind]

@@ -1,18 +1,18 @@
 """The scalars that travel in the tail of a step's buffer.
 
-    | each loss's total | two parts of each kind's count | senders | senders by rows | used flags |
+    | each loss's total | two parts of each kind's count | senders | rowless pieces | used flags |
 
-A *sender* is a rank that had a piece. It weighs *by rows* if `gs.Microbatches.split` made its pieces.
+A *sender* is a rank that had a piece. A *rowless* piece counts once in a plain loss, and not by its rows.
 """
 
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradsync._collectives.averaging import split_count
 from gradsync._errors import MismatchError
+from gradsync._guard.channel import Channel
 from gradsync._step.losses.parse import PLAIN, UNKNOWN, Kinds
 from gradsync._tree.scalars import Scalar, entries
 
@@ -35,18 +35,25 @@ class TailScalars:
         self._first_flag = len(self._names) + self.counts_size + 2
         self.size = self._first_flag + len(self._flags)
 
-    def pack(self, own: Sums, is_by_rows: bool, used: Mapping[str, Container[int]]) -> list[Scalar]:
+    def pack(self, own: Sums, rowless: int, used: Mapping[str, Container[int]]) -> list[Scalar]:
         """This rank's scalars."""
         totals = [own.totals.get(name, 0) for name in self._names]
         flags = [index in used[row] for row, index in self._flags]
-        return [*totals, *self.pack_counts(own.counts), own.senders, own.senders * is_by_rows, *flags]
+        return [*totals, *self.pack_counts(own.counts), own.senders, rowless, *flags]
 
     def unpack(self, summed: Tensor) -> Sums:
-        *numbers, senders, by_rows = entries(summed[: self._first_flag])
+        *numbers, senders, _ = entries(summed[: self._first_flag])
         counts = self.unpack_counts(numbers[len(self._names) :])
-        if PLAIN in counts:
-            counts[PLAIN] = _checked_plain_count(counts[PLAIN], senders, by_rows)
         return Sums(dict(zip(self._names, numbers, strict=False)), counts, senders)
+
+    def check_rows(self, summed: Tensor, channel: Channel) -> None:
+        """Raise, on a GPU in a later call, if a plain loss has met both rows and rowless pieces."""
+
+        def find_error(numbers: list[float]) -> MismatchError | None:
+            return mixed_pieces(numbers[-1], self.unpack_counts(numbers)[PLAIN])
+
+        if PLAIN in self._kinds:
+            channel.check(summed[len(self._names) : self._first_flag], find_error)
 
     def unused(self, summed: Tensor, used: Mapping[str, Container[int]]) -> list[tuple[str, int]]:
         """The flagged inputs that no rank used. A rank that used them all need not wait for its device."""
@@ -62,13 +69,12 @@ class TailScalars:
         return {kind: parts[2 * n] + parts[2 * n + 1] for n, kind in enumerate(self._kinds)}
 
 
-def _checked_plain_count(count: Scalar, senders: Scalar, by_rows: Scalar) -> Scalar:
-    is_mixed = (by_rows > 0) & (by_rows < senders)
-    if isinstance(is_mixed, Tensor):  # Raising would mean waiting for the device, so the results are NaN.
-        return torch.where(is_mixed, torch.nan, count)
-    if is_mixed:
-        raise MismatchError(
-            "Some ranks passed `gs.Microbatches.split`, which weighs a plain loss by rows, and others did "
-            "not. Use it on every rank (n may differ, and may be 1), or return a gs.Mean."
-        )
-    return count
+def mixed_pieces(rowless: Scalar, plain_count: Scalar) -> MismatchError | None:
+    """The error for a plain loss whose count has both rows and `rowless` pieces in it."""
+    if not 0 < rowless < plain_count:
+        return None
+    return MismatchError(
+        "A plain loss weighs a piece of gs.Microbatches by its rows, but this call also has a whole batch, "
+        "or a piece whose tensors share no first dimension, which counts once. Return "
+        "`gs.Mean.of(loss, rows)`, or pass pieces with rows on every rank."
+    )

@@ -75,7 +75,7 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     has_peers = options.sync and channel_of(options.group).size > 1
     for piece in call.pieces():
         with dry_run(call, piece, accumulator.state, keep_collectives=has_peers) as forward:
-            accumulator.add(forward)
+            accumulator.add(forward, piece)
             if not options.differentiates:
                 continue
             plan, counts = call.plan(forward.losses.kinds), read_on_host(forward.losses.counts)
