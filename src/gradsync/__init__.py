@@ -4,6 +4,7 @@ from gradsync import penalties, plot, rules
 from gradsync._autodiff.recompute.checkpoint import checkpoint
 from gradsync._autodiff.tags import tag
 from gradsync._collectives.all_gather import all_gather
+from gradsync._collectives.all_to_all import all_to_all
 from gradsync._collectives.data import lockstep, shard
 from gradsync._collectives.trees import all_mean, all_sum
 from gradsync._errors import (
@@ -54,6 +55,7 @@ __all__ = [
     "all_gather",
     "all_mean",
     "all_sum",
+    "all_to_all",
     "assign_grads",
     "assign_params",
     "broadcast",

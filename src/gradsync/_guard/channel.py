@@ -173,6 +173,10 @@ class Channel:
         """Start to gather `flat`, of `n` elements of any dtype. The result has the shape `[size, n]`."""
         return self._start(self._transport.all_gather, flat)
 
+    def start_all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Pending:
+        """Start to send `sent[r]` elements of `flat` to each rank `r`, and to get `received[r]` from it."""
+        return self._start(lambda flat: self._transport.all_to_all(flat, sent, received), flat)
+
     def broadcast(self, buffer: Tensor, src: int) -> None:
         """Overwrite `buffer` with that of the group's rank `src`."""
         self._start(lambda flat: self._transport.broadcast(flat, src), buffer).wait()

@@ -150,6 +150,16 @@ class Transport:
             works = [_all_gather(everyone, mine, group=self.group(), async_op=True)]
         return Transfer(works, lambda: rows, self.is_queued(flat))
 
+    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Transfer:
+        """Send `sent[r]` elements to each rank `r`, and get `received[r]`. They travel as bytes."""
+        if not self._sends:
+            return Transfer([], flat.clone, self.is_queued(flat))
+        result = flat.new_empty(sum(received))
+        buffers = [x.as_strided([x.numel()], [1]).view(torch.uint8) for x in (result, flat)]
+        sizes = [[n * flat.element_size() for n in counts] for counts in (received, sent)]
+        work = dist.all_to_all_single(*buffers, *sizes, group=self.group(), async_op=True)
+        return Transfer([work], lambda: result, self.is_queued(flat))
+
     def never_free(self) -> None:
         """Leak the group. gloo cannot cancel a collective, and freeing the group would wait for it."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.group()))

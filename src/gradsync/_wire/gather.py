@@ -68,7 +68,7 @@ def gather_rows(
     for table, x in zip(tables, tensors, strict=True):
         table[channel.rank] = torch.tensor(x.shape, device="cpu")
     with channel.reserved():
-        header = _exchange_shapes(collective, tensors, tables, flags)
+        header = exchange_shapes(collective, tensors, tables, flags)
         blocks = [_Block(table.tolist(), channel.rank) for table in header.tensors]
         for name, block, x in zip(collective.names, blocks, tensors, strict=True):
             _check_widths(name, block, x.dtype, pad)
@@ -117,7 +117,7 @@ def _scatter_rows(
     parts = [torch.view_as_real(x.resolve_conj()).flatten(1) if x.is_complex() else x for x in parts]
     flat = torch.cat([part.to(collective.device, dtype) for part in parts], 1).flatten()
     with collective.channel.reserved():
-        header = _exchange_shapes(collective, tensors, [], flags)
+        header = exchange_shapes(collective, tensors, [], flags)
         own = collective.channel.start_reduce_scatter(flat).wait() if len(flat) else flat
 
     results = []
@@ -129,7 +129,7 @@ def _scatter_rows(
     return Reply(results, header.flags, functools.partial(_scatter_rows, blocks=blocks), _gather_derivatives)
 
 
-def _exchange_shapes(
+def exchange_shapes(
     collective: Collective, tensors: Sequence[Tensor], tables: Sequence[Tensor], flags: Sequence[bool]
 ) -> Reply:
     """Sum `tables` and `flags` on the host, and raise unless all ranks are about to send such `tensors`."""
