@@ -28,21 +28,40 @@ def test_shard_refuses_leaves_of_different_lengths():
         gs.shard({"x": torch.ones(3), "y": torch.ones(4)})
 
 
-def test_shard_warns_of_a_list_of_samples_and_refuses_a_loader():
+cuts = pytest.mark.parametrize("cut", [gs.shard, lambda batch: next(iter(gs.Microbatches.split(batch, 2)))])
+
+
+@cuts
+def test_a_list_of_samples_is_refused(cut):
     samples = [(torch.ones(6), label) for label in range(40)]
-    with pytest.warns(gs.GradSyncWarning, match=r"list of 40 items.*samples\[world\.rank"):
-        gs.shard(samples)
-    assert len(gs.shard(tuple(samples))) == len(gs.shard(["text"] * 40)) == 40
+    with refused("list of 40 items", "tuple", "Cut it yourself"):
+        cut(samples)
+    assert len(cut(tuple(samples))) == 40
+    assert set(cut(["text"] * 40)) == {"text"}
+
+
+def test_shard_refuses_a_loader():
     with refused("DataLoader(gs.shard(dataset))"):
-        gs.shard(DataLoader(samples))
+        gs.shard(DataLoader([1]))
 
 
-@pytest.mark.parametrize("cut", [gs.shard, lambda batch: next(iter(gs.Microbatches.split(batch, 2)))])
-def test_a_list_with_a_number_for_each_row_draws_a_warning(cut):
-    with pytest.warns(gs.GradSyncWarning, match="'ids' in the batch is a list with one number for each row"):
-        cut({"x": torch.ones(6), "ids": list(range(6))})
-    for rows, setting in [(6, tuple(range(6))), (6, list(range(7))), (2, [224, 224])]:
+@cuts
+def test_a_list_with_an_item_for_each_row_is_refused(cut):
+    columns = [[0, 1], range(2), [[1], [2, 3, 4]], [{"id": 1}, {"id": 2}], ["a", None], [*torch.ones(2)]]
+    for column in columns:
+        with refused("'y' in the batch", "one item for each row", "tensor", "tuple"):
+            cut({"x": torch.ones(2), "y": column})
+    with refused("'y.0' in the batch"):
+        cut({"x": torch.ones(4), "y": [[0, 1, 2, 3]]})
+    for rows, setting in [(2, (224, 224)), (6, list(range(7))), (3, [224, 224]), (2, [])]:
         assert cut({"x": torch.ones(rows), "setting": setting})["setting"] == setting
+    assert len(cut([torch.ones(2), torch.ones(2)])) == 2  # As a loader collates two fields of two rows.
+
+
+def test_labels_in_an_array_are_cut_with_their_rows(ranks):
+    batch = {"x": torch.arange(4), "y": np.array([{"id": row} for row in range(4)])}
+    parts = ranks(2, lambda world: gs.shard(batch))
+    assert [[item["id"] for item in part["y"]] for part in parts] == [[0, 1], [2, 3]]
 
 
 class Squares:
@@ -71,6 +90,14 @@ def test_shard_of_ranges_and_data_sets(ranks):
         gs.shard(ChainDataset([]))
 
 
+class Unpadded(DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.rank, len(self.dataset), self.num_replicas))
+
+    def __len__(self):
+        return len(range(self.rank, len(self.dataset), self.num_replicas))
+
+
 LOADERS = {
     "sampler": lambda rows, sampler: DataLoader(rows, 2, sampler=sampler),
     "batch sampler": lambda rows, sampler: DataLoader(rows, batch_sampler=BatchSampler(sampler, 2, False)),
@@ -80,7 +107,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("make_loader", LOADERS.values(), ids=LOADERS)
-def test_evaluating_a_padded_loader_warns_once(ranks, make_loader):
+def test_evaluating_a_padded_loader_is_refused(ranks, make_loader):
     def job(world):
         def mean(loader):
             evaluate = gs.evaluate(lambda _, batch: gs.Mean(batch[0].sum(), len(batch[0])))
@@ -88,16 +115,17 @@ def test_evaluating_a_padded_loader_warns_once(ranks, make_loader):
 
         seven, six = (TensorDataset(torch.eye(rows)[0]) for rows in (7, 6))
         sampler = DistributedSampler(seven, shuffle=False)
-        with pytest.warns(gs.GradSyncWarning, match=r"7 rows to 8.*gs\.shard\(dataset\)"):
+        with refused("7 rows to 8", "gs.shard(dataset)"):
             mean(make_loader(seven, sampler))
         loaders = (
-            make_loader(seven, sampler),
+            DataLoader(seven, 2, sampler=Unpadded(seven)),
+            make_loader(TensorDataset(torch.ones(7)), DistributedSampler(seven, drop_last=True)),
             make_loader(six, DistributedSampler(six)),
             DataLoader(gs.shard(seven)),
         )
-        return list(map(mean, loaders))  # The ranks make an error of any further warning.
+        return list(map(mean, loaders))
 
-    assert ranks(2, job) == [[0.25, 1 / 6, 1 / 7]] * 2
+    assert ranks(2, job) == [[1 / 7, 1, 1 / 6, 1 / 7]] * 2
 
 
 def test_shard_and_lockstep_count_within_a_group(ranks):

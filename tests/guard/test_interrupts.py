@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -114,6 +115,33 @@ def test_a_rank_that_retries_an_interrupted_gather_sends_nothing_into_its_peers_
         return caught(gs.all_gather, torch.ones(2))
 
     assert_all_raise([ending.result for ending in jobs(2, job)], gs.RankLostError)
+
+
+def sync_grads():
+    w = torch.ones(2, requires_grad=True)
+    w.sum().backward()
+    gs.sync_grads([w])
+
+
+LATE_INTERRUPTS = {
+    "gradsync._wire.tensors._like": lambda: gs.all_sum(1),
+    "gradsync._wire.gather._Block.join": lambda: gs.all_gather(torch.ones(2)),
+    "gradsync._collectives.broadcast._received": lambda: gs.broadcast(torch.ones(2)),
+    "gradsync._collectives.sync_grads.average": sync_grads,
+}
+
+
+@pytest.mark.parametrize("place", LATE_INTERRUPTS)
+def test_a_retry_after_the_exchange_is_not_paired_with_the_peers_next_call(ranks, place):
+    def job(world):
+        call = LATE_INTERRUPTS[place]
+        call(), call()
+        interrupt = mock.patch(place, side_effect=KeyboardInterrupt)
+        with interrupt if world.rank else contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+            call()
+        return caught(call)
+
+    assert_all_raise(ranks(2, job), gs.MismatchError, "out of step", "on rank 1")
 
 
 def test_a_logging_thread_is_refused_while_the_main_thread_syncs(ranks):

@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import distribute_module
 
 import gradsync as gs
+from gradsync._guard.rank_store import RankStore
+from gradsync._transport import transport
 from gradsync.integrations.accelerate import prepare
 from tests.integrations.common import (
     CLIP,
@@ -51,7 +53,7 @@ def train(accelerator, net, optimizer, loader):
 @pytest.mark.parametrize("dynamo_backend", ["no", "eager"])
 def test_accumulation_and_clipping_with_one_sync_for_each_step(accelerate_ranks, dynamo_backend):
     def job(world):
-        with spying("sync_grads") as syncs, spying("check_replicas") as checks:
+        with spying("sync_grads") as syncs, spying("all_gather") as checks:
             result = train(*set_up(make_net(seed=world.rank), dynamo_backend=dynamo_backend))
         assert (syncs.call_count, checks.call_count) == (3, 0)
         return result
@@ -127,6 +129,41 @@ def test_buffers_are_rank_zeros_as_under_ddp(accelerate_ranks):
     first, second = accelerate_ranks(2, job)
     assert_trained_like([first["ours"], second["ours"]], first["ddp"])
     assert not torch.equal(first["local"]["1.running_mean"], second["local"]["1.running_mean"])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_steady_step_leaves_the_store_alone_and_a_mismatch_is_still_an_error(accelerate_ranks, by_hand):
+    def job(world):
+        accelerator, net = Accelerator(cpu=True), make_net(batchnorm=True)
+        net, optimizer = prepare(accelerator, net, make_optimizer(net.parameters()))
+
+        def step():
+            optimizer.zero_grad()
+            loss = loss_of(net, gs.shard(ROWS))
+            if by_hand:  # The ranks must compare gradients that the integration has not synced.
+                loss.backward()
+                for x in net.parameters():
+                    x.grad = gs.all_mean(x.grad)
+            else:
+                accelerator.backward(loss)
+            optimizer.step()
+
+        for _ in range(4):
+            step()
+        post = mock.patch.object(RankStore, "post", autospec=True, side_effect=RankStore.post)
+        read = mock.patch.object(RankStore, "read", autospec=True, side_effect=RankStore.read)
+        with mock.patch.object(transport, "_SECONDS_TO_POLL", 60), post as posts, read as reads:
+            step(), step()
+        steady = copy.deepcopy(net.state_dict())
+        if world.rank:
+            net.register_buffer("cache", torch.zeros(2))
+        with pytest.raises(gs.MismatchError, match=r"cache.*broadcast_buffers=False"):
+            step()
+        return posts.call_count + reads.call_count, steady
+
+    (first_traffic, first), (second_traffic, second) = accelerate_ranks(2, job)
+    assert first_traffic == second_traffic == 0
+    assert_trained_like([second], first)
 
 
 def test_a_buffer_that_was_made_in_inference_mode_is_broadcast(accelerate_ranks):

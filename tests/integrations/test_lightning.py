@@ -84,7 +84,7 @@ class Manual(Regression):
 def test_accumulation_and_clipping_with_one_sync_for_each_step(ranks):
     def job(world):
         module = Regression(make_net(seed=world.rank))
-        with spying("sync_grads") as syncs, spying("check_replicas") as checks:
+        with spying("sync_grads") as syncs, spying("all_gather") as checks:
             fit(module, ROWS[:20], accumulate_grad_batches=2, gradient_clip_val=CLIP)
         assert (syncs.call_count, checks.call_count) == (3, 0)
         assert module.unused.grad is None

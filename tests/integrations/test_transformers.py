@@ -69,7 +69,7 @@ def expected():
 def test_uneven_token_counts_with_accumulation_clipping_and_logging(accelerate_ranks, tmp_path, expected):
     def job(world):
         trainer = make_trainer(make_model(seed=world.rank), tmp_path)
-        with spying("sync_grads") as syncs, spying("check_replicas") as checks:
+        with spying("sync_grads") as syncs, spying("all_gather") as checks:
             trainer.train()
         assert (syncs.call_count, checks.call_count) == (3, 0)
         assert trainer.model_wrapped is trainer.model

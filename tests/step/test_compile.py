@@ -12,6 +12,7 @@ import gradsync as gs
 from gradsync._step.compiled import program as compiled
 from gradsync._step.planning import cache
 from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
+from tests.values.test_mean import NESTS, changed_later
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
@@ -61,6 +62,12 @@ def test_every_option(graphs, params, transform, sync, masked):
     batch = gs.Microbatches.split(randn(6, 3), 3)
     assert_as_eager(heads, params, batch, transform=transform, sync=sync, unused="none", **options)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("nest", NESTS.values(), ids=NESTS)
+def test_a_total_that_changes_after_it_went_into_a_mean(graphs, nest):
+    for is_total in (True, False):
+        assert gs.grad(changed_later(is_total, nest), compile=True)(torch.tensor(1.0)) == 1
 
 
 def test_a_stop_within_one_pass(graphs, params):

@@ -42,8 +42,8 @@ def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) ->
     # Whatever may raise on the source alone comes before the ranks commit to the copies.
     data = _pickled({name: leaves[index] for name, index in others.items()}) if channel.rank == src else b""
     described = {name: _describe(leaves[index]) for name, index in positions.items()}
-    with channel.reserved(), torch.no_grad():
-        barrier_and_compare(channel, f"gs.broadcast(src={src})", described, {})
+    with channel.synced_call(), channel.reserved(), torch.no_grad():
+        barrier_and_compare(channel, f"gs.broadcast(src={src})", described)
         values = copy_tensors(channel, [leaves[index] for index in tensors], src)
         for index, value in zip(tensors, values, strict=True):
             leaves[index] = _received(leaves[index], value, in_place, is_source=channel.rank == src)

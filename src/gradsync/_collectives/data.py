@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 from gradsync._collectives.differentiable import run_collective
-from gradsync._errors import UsageError, warn
+from gradsync._errors import UsageError
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group
 from gradsync._tree.rows import Rows, rows_of_part
@@ -18,12 +18,8 @@ from gradsync._wire.tensors import Collective
 
 _T = TypeVar("_T")
 _NOTHING: Any = object()
-# A list with more items than this is more likely to hold the samples of a data set than a batch's fields.
-_MOST_FIELDS = 32
-_LIST_OF_SAMPLES = "For a list of samples, take `samples[world.rank :: world.size]`."
 _sources: weakref.WeakKeyDictionary[Iterator[Any], Iterable[Any]] = weakref.WeakKeyDictionary()
 """What each live `lockstep` iterates over."""
-_warned: weakref.WeakSet[DistributedSampler[Any]] = weakref.WeakSet()
 
 
 def shard(batch: Tree, *, group: Group = None) -> Tree:
@@ -56,12 +52,7 @@ def shard(batch: Tree, *, group: Group = None) -> Tree:
                 "Take `itertools.islice(rows, world.rank, None, world.size)`."
             )
         return Subset(batch, range(len(batch))[rows_of_part(len(batch), channel.rank, channel.size)])
-    rows = Rows(batch, f"Cut it yourself. {_LIST_OF_SAMPLES}")
-    if type(batch) is list and len(batch) > _MOST_FIELDS and not isinstance(batch[0], str):
-        warn(
-            f"gs.shard got a list of {len(batch)} items. It gives every rank all of them, and cuts each "
-            f"one's tensors along dimension 0. {_LIST_OF_SAMPLES} If they are a batch's fields, pass a tuple."
-        )
+    rows = Rows(batch, "Cut it yourself. For a list of samples, take `samples[world.rank :: world.size]`.")
     return rows.part(channel.rank, channel.size)[0]
 
 
@@ -108,17 +99,16 @@ def _in_lockstep(iterable: Iterable[_T], fill: _T, group: Group) -> Iterator[_T]
         yield fill if item is _NOTHING else item
 
 
-def warn_if_padded(pieces: Iterable[Any]) -> None:
-    """Warn, once for each sampler, if `pieces` come from a `DistributedSampler` that repeats rows."""
+def refuse_padding(pieces: Iterable[Any]) -> None:
+    """Raise if `pieces` come from a `DistributedSampler` that repeats rows."""
     sampler = _distributed_sampler(pieces)
-    if sampler is None or sampler in _warned:
-        return
+    if sampler is None or type(sampler).__len__ is not DistributedSampler.__len__:
+        return  # A subclass with a length of its own need not pad.
     rows = len(sampler.dataset)  # type: ignore[arg-type]
-    if sampler.total_size > rows:
-        _warned.add(sampler)
-        warn(
+    if len(sampler) * sampler.num_replicas == sampler.total_size > rows:
+        raise UsageError(
             f"The loader's DistributedSampler pads {rows} rows to {sampler.total_size} by repeating some, so "
-            "gs.evaluate counts those twice. Use `DataLoader(gs.shard(dataset))`, with no sampler."
+            "gs.evaluate would count those twice. Use `DataLoader(gs.shard(dataset))`, with no sampler."
         )
 
 

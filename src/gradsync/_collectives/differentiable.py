@@ -100,7 +100,7 @@ def _send(
 
     def send() -> Reply:
         described = place(collective, scopes)
-        with OutsideTransforms():
+        with collective.channel.synced_call(), OutsideTransforms():
             reply = operation(described, [value_of(x, collective.call) for x in tensors], flags)
         return reply._replace(vjp=transpose_of(collective.channel.calls, reply.vjp))
 

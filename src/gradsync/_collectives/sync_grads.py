@@ -30,7 +30,7 @@ def average_grads(parameters: Tree, channel: Channel) -> None:
     inputs: list[Tensor] = [leaves[index] for index in signature.inexact]
     device = channel.wire_device(signature.device or torch.device("cpu"))
     buffer = GradBuffer(_layout(signature, WireOptions("gs.sync_grads", device, channel.size)))
-    with torch.no_grad():
+    with channel.synced_call(), torch.no_grad():
         for number, members in buffer.layout.members[_ROW].items():
             buffer.add(number, {i: grad.to_dense() for i in members if (grad := inputs[i].grad) is not None})
         present = [x.grad is not None for x in inputs]

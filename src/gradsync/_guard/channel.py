@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsync._errors import GradSyncError, UsageError
+from gradsync._errors import GradSyncError, MismatchError, ReplicaError, UsageError
 from gradsync._guard.checksum import NOTHING_REPLICATED, HostCopy, ReplicatedValues, StepChecksum
 from gradsync._guard.handshake import Notes
 from gradsync._guard.lost_ranks import give_up_after_interrupt
@@ -103,6 +103,21 @@ class Channel:
             yield
         finally:
             self._one_thread.release()
+
+    @contextlib.contextmanager
+    def synced_call(self) -> Iterator[None]:
+        """Enclose a call that has work left after its exchange.
+
+        If that work fails here, the peers may still finish, and a retry must not pair with their next call.
+        """
+        calls = self.calls
+        try:
+            yield
+        except BaseException as error:
+            is_shared = isinstance(error, MismatchError | ReplicaError)
+            if self.calls != calls and self._open is None and not is_shared:
+                self.failures += 1
+            raise
 
     def expects(self, manifest: Manifest) -> bool:
         """Whether this is the exchange that the group is predicted to make next."""

@@ -1,17 +1,16 @@
 """Cutting a batch along dimension 0."""
 
-import numbers
 from typing import Any
 
 from torch import Tensor
 
-from gradsync._errors import UsageError, warn
-from gradsync._tree.leaves import reject_hidden_tensors
+from gradsync._errors import UsageError
+from gradsync._tree.leaves import name_leaf, reject_hidden_tensors
 from gradsync._tree.objects import tensors_in
 from gradsync._tree.structure import Tree, flatten
 
-# A list of numbers up to this long may well be a size or a setting, even if the batch has as many rows.
-_LONGEST_SETTING = 4
+# A list with more items than this holds the samples of a data set, and not the fields of a batch.
+_MOST_FIELDS = 32
 
 
 class Rows:
@@ -19,7 +18,12 @@ class Rows:
 
     def __init__(self, batch: Tree, otherwise: str) -> None:
         """`otherwise` says what to do with a batch that has no single number of rows."""
-        self._leaves, self._structure = flatten(batch, lambda x: _is_strings(x) or _is_numbers(x))
+        if type(batch) is list and len(batch) > _MOST_FIELDS and not _is_strings(batch):
+            raise UsageError(
+                f"The batch is a list of {len(batch)} items, and a list is not cut: only the tensors in it "
+                f"are. If the items are a batch's fields, pass a tuple. Otherwise: {otherwise}"
+            )
+        self._leaves, self._structure = flatten(batch, _is_strings)
         reject_hidden_tensors(self._leaves, self._structure, "the batch")
         first: dict[int, str] = {}  # For each number of rows, the first leaf that has it.
         for path, leaf in zip(self._structure.paths, self._leaves, strict=True):
@@ -30,11 +34,13 @@ class Rows:
             problem = f"leaves disagree on the number of rows: {found}" if first else "leaves have no rows"
             raise UsageError(f"The batch cannot be cut along dimension 0, since its {problem}. {otherwise}")
         [self.count] = first
-        for path, leaf in zip(self._structure.paths, self._leaves, strict=True):
-            if _is_numbers(leaf) and len(leaf) == self.count:
-                warn(
-                    f"{path!r} in the batch is a list with one number for each row, but it is not cut: every "
-                    "part gets all of it. Make it a tensor, or a tuple if it is meant to stay whole."
+        nodes, structure = flatten(batch, self._is_left_uncut)
+        for path, node in zip(structure.paths, nodes, strict=True):
+            if self._is_left_uncut(node):
+                raise UsageError(
+                    f"{name_leaf(path, 'the batch')} is a {type(node).__name__} with one item for each row, "
+                    "but only tensors, arrays and strings are cut. Make it a tensor or a NumPy array, or a "
+                    "tuple if every part should get all of it."
                 )
 
     def part(self, index: int, parts: int) -> tuple[Tree, int]:
@@ -42,6 +48,12 @@ class Rows:
         rows = rows_of_part(self.count, index, parts)
         leaves = [leaf[rows] if _has_rows(leaf) else leaf for leaf in self._leaves]
         return self._structure.unflatten(leaves), rows.stop - rows.start
+
+    def _is_left_uncut(self, node: Any) -> bool:
+        """Whether `node` may be a column, such as labels, though it would go whole into each part."""
+        if type(node) not in (list, range) or not 0 < len(node) == self.count:
+            return False
+        return not any(map(_has_rows, flatten(node, _is_strings)[0]))
 
 
 def shared_rows(piece: Tree) -> int | None:
@@ -63,11 +75,6 @@ def rows_of_part(count: int, index: int, parts: int) -> slice:
 
 def _is_strings(node: Any) -> bool:
     return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
-
-
-def _is_numbers(node: Any) -> bool:
-    is_long = type(node) is list and len(node) > _LONGEST_SETTING
-    return is_long and all(isinstance(item, numbers.Number) for item in node)
 
 
 def _has_rows(leaf: Any) -> bool:

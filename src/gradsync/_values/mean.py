@@ -1,13 +1,16 @@
 """A loss that knows how many things it is a mean of."""
 
 import numbers
+from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
+from gradsync._torch.autograd import write_count
 from gradsync._tree.scalars import Scalar
-from gradsync._tree.structure import Tree, map_leaves
+from gradsync._tree.structure import Tree, flatten, map_leaves
 
 
 class Mean:
@@ -34,9 +37,11 @@ class Mean:
     """
 
     def __init__(self, total: Tree, count: Scalar) -> None:
-        # A running count may go on with `count += ...`, which would change a tensor but not a number.
+        # The caller may go on with `total += ...` or `count += ...`, which must not change this value.
         self.count = count.clone() if isinstance(count, Tensor) else count
-        self._given, self._is_total = total, True
+        self._writes: dict[int, int] = {}
+        """By its id, how often each tensor that was too large to copy had been written."""
+        self._given, self._is_total = self._snapshot(total), True
 
     @classmethod
     def of(cls, mean: Tree, count: Scalar) -> "Mean":
@@ -48,14 +53,32 @@ class Mean:
     @property
     def total(self) -> Tree:
         """The summed loss."""
-        if self._is_total:
-            return self._given
-        if isinstance(self._given, Tensor):  # Not every version of dynamo can trace the flattening of a tree.
-            return self._given * self.count
-        return map_leaves(lambda mean: None if mean is None else mean * self.count, self._given)
+        given, is_total = as_given(self)
+        if is_total:
+            return given
+        if isinstance(given, Tensor):  # Not every version of dynamo can trace the flattening of a tree.
+            return given * self.count
+        return map_leaves(lambda mean: None if mean is None else mean * self.count, given)
 
     def __repr__(self) -> str:
         return f"Mean{'' if self._is_total else '.of'}({self._given!r}, {self.count!r})"
+
+    def _snapshot(self, tree: Any) -> Tree:
+        """A copy of the containers and scalars. A whole gradient, as `gs.all_mean` takes, is not copied."""
+        if isinstance(tree, Tensor):
+            if tree.numel() == 1 or torch.compiler.is_compiling():
+                return tree.clone()
+            self._writes[id(tree)] = write_count(tree)
+            return tree
+        if tree is None or isinstance(tree, (int, float)):
+            return tree
+        if type(tree) in (dict, OrderedDict):  # The usual containers are written out, for dynamo.
+            return type(tree)({key: self._snapshot(item) for key, item in tree.items()})
+        if type(tree) in (list, tuple):
+            return type(tree)([self._snapshot(item) for item in tree])
+        if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+            return type(tree)(*[self._snapshot(item) for item in tree])
+        return map_leaves(lambda leaf: self._snapshot(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def as_given(mean: Mean) -> tuple[Tree, bool]:
@@ -63,6 +86,13 @@ def as_given(mean: Mean) -> tuple[Tree, bool]:
 
     A mean is multiplied by its count only after the backward pass, where half precision cannot overflow.
     """
+    if mean._writes:
+        for leaf in flatten(mean._given)[0]:
+            if id(leaf) in mean._writes and write_count(leaf) != mean._writes[id(leaf)]:
+                raise UsageError(
+                    f"A tensor of the shape {list(leaf.shape)} was changed in place after it went into a "
+                    "gs.Mean. Make the gs.Mean after the last change, or give it a clone."
+                )
     return mean._given, mean._is_total
 
 

@@ -68,8 +68,13 @@ def scalars_manifest(
 
 
 def barrier_and_compare(
-    channel: Channel, call: str, leaves: Mapping[str, str], fingerprints: dict[str, str]
+    channel: Channel, call: str, leaves: Mapping[str, str], fingerprints: dict[str, str] | None = None
 ) -> None:
-    """Wait for every rank, and raise unless all have this call, these leaves and these fingerprints."""
+    """Wait for every rank, and raise unless all have this call, these leaves and these fingerprints.
+
+    With no fingerprints, a call that the ranks have predicted needs no handshake.
+    """
     manifest = scalars_manifest(call, leaves, {}, 0, torch.float32, channel.wire_device())
     Exchange(channel, manifest, fingerprints=fingerprints).finish()
+    if manifest.device.type != "cpu":  # Under NCCL alone it went by the GPU, whose checksum is read late.
+        channel.check_pending()

@@ -116,16 +116,15 @@ def _after_step(optimizer: Optimizer) -> None:
 
 
 def _compare_ranks(optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
-    # Given the tensors, gs.check_replicas would copy them all to the host. A wrapping sum of their bits is
-    # taken on the device, and does not depend on the order of the additions.
+    # gs.check_replicas would copy the tensors to the host, and shake hands in every step. A wrapping sum of
+    # their bits is taken on the device, and does not depend on the order of the additions.
     bits = (x.detach().to_dense().contiguous().view(-1).view(torch.int16) for x in tensors)
     checksum = hash(tuple(int(words.sum(dtype=torch.int16)) for words in bits))
-    try:
-        gs.check_replicas({"the optimizer's step": checksum})
-    except gs.ReplicaError as error:
+    [everyones] = gs.all_gather({"the optimizer's step": [checksum]}).values()
+    if len(set(everyones)) > 1:
         raise gs.ReplicaError(
             f"{type(optimizer).__name__} stepped on gradients that were not synced, so the ranks now differ. "
             "Replace `loss.backward()` with `accelerator.backward(loss)`, or in Lightning with "
             "`self.manual_backward(loss)`, and run the last one before a step outside `no_sync`. Every "
             "parameter of the optimizer must belong to the model."
-        ) from error
+        )

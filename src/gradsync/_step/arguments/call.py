@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from gradsync._collectives.data import warn_if_padded
+from gradsync._collectives.data import refuse_padding
 from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
@@ -87,7 +87,7 @@ class Call:
             )
         if not self.options.differentiates:
             for batches in self.batches.values():
-                warn_if_padded(source_of(batches))
+                refuse_padding(source_of(batches))
 
         self._leaves, self.structure = self._parameters()
         self.params = signature_of(self._leaves, self.structure, "the parameters")
