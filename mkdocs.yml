@@ -22,6 +22,7 @@ nav:
   - Running:
       - launching.md
       - staying-in-step.md
+      - saving.md
       - sharding.md
       - compile.md
       - performance.md

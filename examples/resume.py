@@ -1,6 +1,6 @@
 """Training that survives the loss of a rank: an atomic checkpoint, and torchrun's restarts.
 
-    torchrun --standalone --nproc-per-node=2 --max-restarts=1 examples/resume.py run.pt --kill-at 25
+    torchrun --standalone --nproc-per-node=2 --max-restarts=1 examples/resume.py run --kill-at 25
 
 The last rank is killed at step 25. torchrun starts all ranks again; they go on from step 20, and end with
 the same bits as a run that nothing disturbed. The checkpoint also resumes on another number of ranks.
@@ -25,16 +25,6 @@ def make_batch(number, device):
     return {"x": x, "y": x.sin().sum(1, keepdim=True)}
 
 
-def save(checkpoint, path):
-    """Whenever the process dies, `path` holds a whole checkpoint: the old one or the new."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        torch.save(checkpoint, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
 def train(path, steps, kill_at=None):
     world = gs.init()
     torch.manual_seed(0)
@@ -43,9 +33,8 @@ def train(path, steps, kill_at=None):
     opt = gs.optimizer(torch.optim.AdamW, lr=2e-2)
     opt_state, start = opt.init(params), 0
 
-    if path.exists():  # Every rank loads it. If some cannot see the file, the first step raises.
-        saved = torch.load(path, map_location=world.device, weights_only=True)
-        params, opt_state, start = saved["params"], saved["opt_state"], saved["step"]
+    if path.exists():
+        params, opt_state, start = gs.load(path, (params, opt_state, start))
         if world.is_main:
             print(f"resuming from step {start}", flush=True)
 
@@ -60,15 +49,16 @@ def train(path, steps, kill_at=None):
         loss, grads = step(params, gs.shard(make_batch(number, world.device)))
         params, opt_state = opt.step(params, grads, opt_state, lr_scale=min(1, (number + 1) / 15))
         done = number + 1
-        if world.is_main and (done % SAVE_EVERY == 0 or done == steps):
-            save({"params": params, "opt_state": opt_state, "step": done}, path)
-            print(f"step {done}: loss {loss:.4f}", flush=True)
+        if done % SAVE_EVERY == 0 or done == steps:
+            gs.save(path, (params, opt_state, done))  # Whenever a rank dies, `path` holds a whole save.
+            if world.is_main:
+                print(f"step {done}: loss {loss:.4f}", flush=True)
     return params, opt_state
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("checkpoint", type=Path, help="the file to resume from, and to save to")
+    parser.add_argument("checkpoint", type=Path, help="the folder to resume from, and to save to")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--kill-at", type=int, help="kill the last rank at this step, on the first attempt")
     args = parser.parse_args()

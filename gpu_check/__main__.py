@@ -30,6 +30,8 @@ def all_checks(gpus):
         features.overlap,
         features.sharding,
         features.save_and_resume,
+        features.init_and_gathered,
+        features.all_to_all,
     ]
     checks = [Check(fn, setting) for fn in on_both for setting in (one, two)]
     if two != sharing:

@@ -16,7 +16,6 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradsync as gs
-from gpu_check.runner import require
 
 ENGINES = ("auto", "func", "autograd")
 WIDE = 768  # A float64 layer of this width fills a bucket.
@@ -260,22 +259,44 @@ def sharding(world):
 
 
 def save_and_resume(world):
-    """One sharded step, then a second from what torch.distributed.checkpoint has loaded."""
-    require("numpy")  # torch's collectives of Python objects use it.
-    import torch.distributed.checkpoint as dcp
-
+    """One sharded step, then a second on a module from the meta device that gs.load has filled."""
     model, x, path = mlp(3, 5, 1), randn(11, 3), Path(tempfile.gettempdir()) / "checkpoint"
+    opt = gs.optimizer(torch.optim.AdamW, lr=0.01)
     for is_resumed in (False, True):
-        params, apply = gs.functional(gs.distribute(replica(model, world)))
-        opt = gs.optimizer(torch.optim.AdamW, lr=0.01)
-        run = {"params": params, "state": opt.init(params)}
-        if is_resumed:
-            dcp.load(run, checkpoint_id=path)
-        grads = gs.grad(lambda p, x, apply=apply: row_mean(apply(p, x)))(run["params"], share(x, world))
-        params, state = opt.step(run["params"], gs.clip_by_global_norm(grads, 0.1), run["state"])
-        if not is_resumed:
-            dcp.save({"params": params, "state": state}, checkpoint_id=path)
+        ours = gs.distribute(copy.deepcopy(model).to("meta") if is_resumed else replica(model, world))
+        state = gs.load(path, (ours, opt.init(ours)))[1] if is_resumed else opt.init(ours)
+        params, apply = gs.functional(ours)
+        grads = gs.grad(lambda p, x, apply=apply: row_mean(apply(p, x)))(params, share(x, world))
+        params, state = opt.step(params, gs.clip_by_global_norm(grads, 0.1), state)
+        gs.save(path, (params, state))
     assert_close(gs.replicate(params), plain_training(model, x, steps=2), 1e-8)
+
+
+def init_and_gathered(world):
+    """A module from the meta device draws the random numbers that a whole one does on the device."""
+
+    def init(sub):
+        if isinstance(sub, nn.Linear):
+            sub.reset_parameters()
+
+    model, x = mlp(3, 5, 1).to(world.device), randn(11, 3).to(world.device)
+    torch.manual_seed(1)
+    ours = gs.distribute(copy.deepcopy(model).to("meta"), init=init)
+    torch.manual_seed(1)
+    with gs.gathered(ours):
+        assert_close(ours(x), model.apply(init)(x))
+
+
+def all_to_all(world):
+    """Every rank sends all its rows to the last, so the others get none."""
+    w, x = randn(3), randn(11, 3)
+
+    def loss(w, x):
+        arrived = gs.all_to_all(x * w, [0] * (world.size - 1) + [len(x)])
+        return gs.Mean(arrived.cumsum(0).square().sum(), len(arrived))
+
+    expected = torch.func.grad(lambda w: (x * w).cumsum(0).square().sum() / len(x))(w)
+    assert_close(gs.grad(loss)(w.to(world.device), share(x, world)), expected)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ def examples(text):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_docstring_example_runs(name):
+def test_docstring_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     thing = PUBLIC[name]
     assert inspect.getdoc(thing)
     members = vars(thing).values() if inspect.isclass(thing) else []

@@ -26,6 +26,7 @@ from gradsync._modules.gathered import gathered
 from gradsync._modules.replicas import broadcast, check_replicas, sync_grads
 from gradsync._optim.clipping import all_finite, clip_by_global_norm, global_norm
 from gradsync._optim.optimizer import Optimizer, optimizer
+from gradsync._saving.api import load, save
 from gradsync._step.api import evaluate, grad, value_and_grad, value_and_jacobian
 from gradsync._step.reports.verify import verify
 from gradsync._step.step import Step
@@ -71,6 +72,7 @@ __all__ = [
     "grad",
     "init",
     "launch",
+    "load",
     "lockstep",
     "mask",
     "optimizer",
@@ -78,6 +80,7 @@ __all__ = [
     "plot",
     "replicate",
     "rules",
+    "save",
     "shard",
     "sync_batchnorm",
     "sync_grads",

@@ -1,9 +1,7 @@
 """Stopping and resuming."""
 
 import io
-from unittest import mock
 
-import pytest
 import torch
 from torch import nn
 
@@ -44,39 +42,27 @@ def test_everything_that_training_holds_resumes_bit_for_bit(ranks):
 
 def test_the_example_resumes_on_another_number_of_ranks(ranks, tmp_path):
     def job(world, steps):
-        return resume.train(tmp_path / "moved.pt", steps)[0]
+        return resume.train(tmp_path / "moved", steps)[0]
 
     ranks(2, job, 7)
     ranks(4, job, 14)
     results = ranks(3, job, 21)
     assert_same_bits(results)
-    torch.testing.assert_close(results[0], resume.train(tmp_path / "alone.pt", 21)[0], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(results[0], resume.train(tmp_path / "alone", 21)[0], rtol=1e-4, atol=1e-5)
 
 
 def test_a_checkpoint_that_only_rank_0_can_see(ranks, tmp_path):
-    resume.train(tmp_path / "0.pt", 3)
-    errors = ranks(2, lambda world: caught(resume.train, tmp_path / f"{world.rank}.pt", 5))
-    assert_all_raise(errors, gs.ReplicaError, "'0.weight'", "after building or loading")
-
-
-def test_a_save_that_fails_midway_leaves_the_old_checkpoint(tmp_path):
-    def half(checkpoint, file):
-        file.write(b"PK")
-        raise OSError("no space left")
-
-    resume.save({"step": 1}, tmp_path / "run.pt")
-    with mock.patch.object(torch, "save", half), pytest.raises(OSError, match="no space"):
-        resume.save({"step": 2}, tmp_path / "run.pt")
-    assert torch.load(tmp_path / "run.pt", weights_only=True) == {"step": 1}
+    resume.train(tmp_path / "0", 3)
+    errors = ranks(2, lambda world: caught(resume.train, tmp_path / str(world.rank), 5))
+    assert_all_raise(errors, gs.MismatchError, "gs.load")
 
 
 def test_the_example_survives_a_killed_rank_under_torchrun(ranks, tmp_path):
     """The store is torchrun's, so the second attempt finds the keys of the first in it."""
-    path = tmp_path / "run.pt"
+    path = tmp_path / "run"
     [output] = run_all(
         torchrun("--nproc-per-node=2", "--max-restarts=1", resume.__file__, path, "--kill-at=25")
     )
     assert "resuming from step 20" in output
-    saved = torch.load(path, weights_only=True)
-    undisturbed = ranks(2, lambda world: resume.train(tmp_path / "undisturbed.pt", 50))
-    assert_same_bits([(saved["params"], saved["opt_state"]), *undisturbed])
+    undisturbed = ranks(2, lambda world: resume.train(tmp_path / "undisturbed", 50))
+    assert_same_bits([gs.load(path, None)[:2], *undisturbed])

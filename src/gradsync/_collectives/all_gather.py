@@ -59,6 +59,12 @@ def all_gather(tree: Tree, *, pad: float | None = None, group: Group = None) -> 
     return leaves.rebuild(gathered | {path: type(x)(_unpickled(gathered[path])) for path, x in lists.items()})
 
 
+def gather_values(value: Any, group: Group, call: str) -> list[Any]:
+    """Each rank's picklable `value`, for the public function `call`."""
+    leaves = NamedLeaves(None, call, group)
+    return _unpickled(leaves.reduce({"": _as_rows([value], "")}, gather_rows)[""])
+
+
 def _is_plain_rows(node: Any) -> bool:
     if type(node) is tuple:  # Any other tuple is a container, as in `gs.all_gather((texts, labels))`.
         return all(isinstance(item, str | bytes | numbers.Number) for item in node)

@@ -74,7 +74,7 @@ def check_tree(tree: Tree, channel: Channel) -> None:
     named = {name: leaves[i] for name, i in _positions(leaves, structure, "gs.check_replicas").items()}
     described = {name: _describe(leaf) for name, leaf in named.items()}
     named |= shard_verdicts(named, channel)
-    hashes = {name: _fingerprint(leaf) for name, leaf in named.items()} if channel.size > 1 else {}
+    hashes = {name: leaf_fingerprint(leaf) for name, leaf in named.items()} if channel.size > 1 else {}
     barrier_and_compare(channel, "gs.check_replicas", described, hashes)
 
 
@@ -101,14 +101,14 @@ def _describe(leaf: Any) -> str:
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)} ({leaf.device.type})"
 
 
-def _fingerprint(leaf: Any) -> str:
+def leaf_fingerprint(leaf: Any) -> str:
     """Arrays are compared by their bits, and other objects by their text, less any address in it."""
     if isinstance(leaf, Tensor):
         return fingerprint(leaf)
     if hasattr(leaf, "tobytes"):
         return f"{getattr(leaf, 'shape', '')} {zlib.crc32(leaf.tobytes()):08x}"
     if isinstance(leaf, set | frozenset):  # Their order differs from process to process.
-        return repr(sorted(map(_fingerprint, leaf)))
+        return repr(sorted(map(leaf_fingerprint, leaf)))
     return repr(leaf) if isinstance(leaf, str) else re.sub(r" at 0x\w+", "", repr(leaf))
 
 

@@ -155,9 +155,9 @@ class Transport:
         if not self._sends:
             return Transfer([], flat.clone, self.is_queued(flat))
         result = flat.new_empty(sum(received))
-        buffers = [x.as_strided([x.numel()], [1]).view(torch.uint8) for x in (result, flat)]
-        sizes = [[n * flat.element_size() for n in counts] for counts in (received, sent)]
-        work = dist.all_to_all_single(*buffers, *sizes, group=self.group(), async_op=True)
+        into, out_of = [x.as_strided([x.numel()], [1]).view(torch.uint8) for x in (result, flat)]
+        bytes_in, bytes_out = [[n * flat.element_size() for n in counts] for counts in (received, sent)]
+        work = dist.all_to_all_single(into, out_of, bytes_in, bytes_out, group=self.group(), async_op=True)
         return Transfer([work], lambda: result, self.is_queued(flat))
 
     def never_free(self) -> None:

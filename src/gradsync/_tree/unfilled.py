@@ -26,7 +26,7 @@ class Unfilled(Tensor):
         tensor._path = path
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Unfilled({self._path!r}, shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod

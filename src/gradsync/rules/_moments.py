@@ -38,7 +38,7 @@ def check_loaded(moments: Mapping[str, Moment], counts: Mapping[str, int]) -> No
             raise UsageError(
                 f"The rule's state has taken {count} steps for {name!r}, but holds no tensor for it. "
                 "`torch.distributed.checkpoint.load` fills only the tensors that exist, and `init` makes "
-                "none. Take one step on every loss before loading, or keep this state with `torch.save`."
+                "none. Load it with `gs.load`."
             )
 
 

@@ -1,0 +1,1 @@
+"""`gs.save` and `gs.load`. Start at `api.py`."""
