@@ -166,6 +166,14 @@ def test_pieces_whose_tensors_share_no_first_dimension_count_equally():
     assert mean(gs.Microbatches.split([torch.tensor([0.0, 0.0, 3.0])], 2), others) == 1
 
 
+def test_a_piece_may_hold_a_long_chain_of_objects():
+    chain = None
+    for _ in range(2000):
+        chain = types.SimpleNamespace(next=chain)
+    pieces = [types.SimpleNamespace(chain=chain, x=x) for x in (torch.zeros(3), torch.ones(1))]
+    assert gs.evaluate(lambda piece: piece.x.mean())(gs.Microbatches(pieces)) == 0.25
+
+
 ROWS, ROWLESS = (torch.ones(2), torch.ones(2)), (torch.ones(2), torch.ones(3))
 
 

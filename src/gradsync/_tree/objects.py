@@ -23,16 +23,11 @@ def holds_tensors(leaf: Any) -> bool:
     return map_deep(lambda tensor: None, leaf) is not leaf
 
 
-def tensors_in(tree: Tree) -> list[Tensor]:
-    """Every tensor in `tree`, those inside plain objects too."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_deep(note, tree)
-    return found
+def leaves_within(leaf: Any, depth: int) -> list[Any]:
+    """The leaves among an object's attributes, and those of the objects there, down to `depth` objects."""
+    if not depth or leaf is None or isinstance(leaf, (str, int, float, *_OPAQUE)) or hasattr(leaf, "ndim"):
+        return [leaf]
+    return [x for inner in flatten(_attributes(leaf))[0] for x in leaves_within(inner, depth - 1)]
 
 
 def _map_tree(fn: Callable[[Tensor], Any], tree: Tree, seen: dict[int, Any]) -> Tree:

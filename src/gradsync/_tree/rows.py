@@ -6,11 +6,13 @@ from torch import Tensor
 
 from gradsync._errors import UsageError
 from gradsync._tree.leaves import name_leaf, reject_hidden_tensors
-from gradsync._tree.objects import tensors_in
+from gradsync._tree.objects import leaves_within
 from gradsync._tree.structure import Tree, flatten
 
 # A list with more items than this holds the samples of a data set, and not the fields of a batch.
 _MOST_FIELDS = 32
+# A piece may be an object that holds others. Their references may go on without end, as in a graph.
+_OBJECT_DEPTH = 3
 
 
 class Rows:
@@ -59,11 +61,10 @@ class Rows:
 def shared_rows(piece: Tree) -> int | None:
     """The first dimension that the arrays in `piece` share, or its lists of strings if it has no array."""
     leaves = flatten(piece, _is_strings)[0]
-    others = [leaf for leaf in leaves if not hasattr(leaf, "ndim")]
-    arrays = [leaf for leaf in (*leaves, *tensors_in(others)) if getattr(leaf, "ndim", 0)]
+    arrays = [x for leaf in leaves for x in leaves_within(leaf, _OBJECT_DEPTH) if getattr(x, "ndim", 0)]
     # A nested tensor has a size, but no shape.
     sizes = {x.size(0) if isinstance(x, Tensor) else x.shape[0] for x in arrays}
-    sizes = sizes or {len(leaf) for leaf in others if _is_strings(leaf)}
+    sizes = sizes or {len(leaf) for leaf in leaves if _is_strings(leaf)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
