@@ -110,6 +110,15 @@ def test_a_loss_may_use_the_norm_and_the_clip():
     torch.testing.assert_close(torch.func.grad(gs.global_norm)(x.detach()), x / x.norm())
 
 
+def test_the_order_of_a_dicts_keys_changes_no_bit():
+    tree = {f"leaf {n}": torch.randn(7, dtype=DTYPES[n % 3]) * 1.2**n for n in range(40)}
+    norm, clipped = gs.global_norm(tree), gs.clip_by_global_norm(tree, 1)
+    for _ in range(20):
+        shuffled = {f"leaf {n}": tree[f"leaf {n}"] for n in torch.randperm(40).tolist()}
+        assert gs.global_norm(shuffled) == norm
+        torch.testing.assert_close(gs.clip_by_global_norm(shuffled, 1), clipped, rtol=0, atol=0)
+
+
 def test_bad_input():
     for max_norm in (-1, math.nan, None):
         with pytest.raises(gs.UsageError, match=f"max_norm is {max_norm}"):

@@ -9,7 +9,7 @@ from torch import nn, optim
 import gradsync as gs
 from gradsync._optim import skipping
 from tests.distributed_leaves import gathered
-from tests.optim.test_optimizer import any_device, same  # noqa: F401
+from tests.optim.test_optimizer import any_device, own_part, same  # noqa: F401
 from tests.optim.test_third_party import Homemade
 
 SETTINGS = [
@@ -50,11 +50,11 @@ def test_a_module_beside_a_plain_leaf(cls, hyper, donate):
     params = {"model": model, "scale": torch.ones(2)}
     theirs = trainable(copy.deepcopy(model)) | {"scale": torch.ones(2)}
     inner, state = cls(theirs.values(), lr=0.1, **hyper), opt.init(params)
-    same(state, opt.init(params | {"model": gs.functional(copy.deepcopy(model))[0]}))
+    same(own_part(state), own_part(opt.init(params | {"model": gs.functional(copy.deepcopy(model))[0]})))
     places = [(id(x), x.data_ptr()) for x in model.parameters()]
     for _ in range(3):
         grads = {"model": random_grads(model), "scale": torch.randn(2)}
-        given, version = (params["scale"], state), model[0].bias._version
+        given, version = (params["scale"], own_part(state)), model[0].bias._version
         kept = copy.deepcopy(given)
         params, state = opt.step(params, grads, state, donate=donate)
         step_in_torch(inner, theirs, grads["model"] | {"scale": grads["scale"]})

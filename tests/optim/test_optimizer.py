@@ -11,7 +11,7 @@ import torch
 from torch import nn, optim
 
 import gradsync as gs
-from gradsync._optim import skipping
+from gradsync._optim import plan, skipping
 
 STORED = Path(__file__).parents[1] / "data" / "adamw_0.1.pt"
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -54,6 +54,15 @@ def same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def own_part(opt_state):
+    """The state without what gradsync stores beside the class's own, under names in angle brackets."""
+    return {
+        path: {name: value for name, value in state.items() if not name.startswith("<")}
+        for path, state in opt_state.items()
+        if not path.startswith("<")
+    }
+
+
 class Plain:
     """The reference: one torch optimizer for the whole run."""
 
@@ -64,7 +73,8 @@ class Plain:
     def step(self, grads):
         for name, grad in grads.items():
             self.params[name].grad = None if grad is None else grad.clone()
-        self.inner.step()
+        with torch.no_grad():
+            self.inner.step()
 
     @property
     def result(self):
@@ -103,7 +113,7 @@ def test_mixed_dtypes_and_layouts_give_torchs_bits(cls):
         "scalar": torch.randn((), dtype=torch.float64),
         "empty": torch.ones(0, 2),
     }
-    opt, plain = gs.optimizer(cls), Plain(cls, params)
+    opt, plain = gs.optimizer(cls, precise=False), Plain(cls, params)
     state = opt.init(params)
     for donate in (False, True, False):
         grads = {name: torch.randn_like(param) for name, param in params.items()}
@@ -235,7 +245,10 @@ def test_adam_gives_torchs_bits_on_small_and_large_leaves_of_several_dtypes(cls,
         for dtype in (torch.float32, torch.float64, torch.bfloat16)
         for size in (1, 37, 4099, 2**14 + 1)
     }
-    opt, plain = gs.optimizer(cls, weight_decay=0.1, **hyper), Plain(cls, params, weight_decay=0.1, **hyper)
+    opt, plain = (
+        gs.optimizer(cls, precise=False, weight_decay=0.1, **hyper),
+        Plain(cls, params, weight_decay=0.1, **hyper),
+    )
     state = opt.init(params)
     for _ in range(4):
         grads = {name: torch.randn_like(param) for name, param in params.items()}
@@ -389,14 +402,21 @@ ONE = torch.ones(2)
 )
 def test_bad_steps(change, words):
     params, opt = {"w": torch.ones(2), "bias": torch.ones(2)}, gs.optimizer(optim.Adam)
-    with pytest.raises(gs.UsageError, match=words):
-        opt.step(**{"params": params, "grads": params, "opt_state": opt.init(params)} | change)
+    good = {"params": params, "grads": copy.deepcopy(params), "opt_state": opt.init(params)}
+    for _ in range(2):  # What is kept from a good step must not let a bad one through.
+        with pytest.raises(gs.UsageError, match=words):
+            opt.step(**good | change)
+        opt.step(**good, donate=change.get("donate", False))
 
 
-def test_a_step_inside_a_transform_is_an_error_not_a_zero_gradient():
-    opt = gs.optimizer(optim.SGD)
-    with pytest.raises(gs.UsageError, match="inside a transform"):
-        torch.func.grad(lambda x: opt.step(x, x, opt.init(x))[0].sum())(ONE)
+def test_a_steady_step_is_checked_once_and_an_optimizer_can_still_be_copied(monkeypatch):
+    params, opt = make_params(), gs.optimizer(optim.AdamW)
+    params, state = opt.step(params, make_grads(params), opt.init(params))
+    twin = copy.deepcopy(opt)
+    grads = make_grads(params)
+    expected = twin.step(params, grads, state)
+    monkeypatch.setattr(plan, "checked_leaves", None)
+    same(opt.step(params, grads, state), expected)
 
 
 def test_repr():

@@ -186,20 +186,13 @@ def test_ranks_that_gather_different_leaves_of_one_shape_are_told(ranks, cls):
 
 def test_what_would_go_wrong_is_told(ranks):
     def on_rank(world):
-        class Homemade(optim.SGD):
-            pass
-
         mesh, opt, whole = mesh_of((2,)), gs.optimizer(optim.Adam), {"w": torch.ones(3, 2)}
         params, grown = spread_out((whole, {"w": torch.ones(4, 2)}), mesh)
         by_column = {"w": distribute_tensor(whole["w"], mesh, [Shard(1)])}
-        with pytest.warns(gs.GradSyncWarning, match="checkpoint.load` loads nothing"):
-            opt.step(params, params, opt.init(whole))
         for call, words in [
-            (lambda: gs.optimizer(Homemade).init(params), "Homemade cannot step distributed"),
-            (lambda: gs.optimizer(Homemade).step(params, params, {"w": {}}), "Homemade cannot step"),
             (lambda: opt.step(params, whole, opt.init(params)), "'w' and its gradient are not distributed"),
             (lambda: opt.step(whole, params, opt.init(whole)), "'w' and its gradient are not distributed"),
-            (lambda: opt.step(params, params, opt.init(whole, allocate=True)), "its optimizer state are not"),
+            (lambda: opt.step(params, params, opt.init(whole)), "its optimizer state are not"),
             (lambda: opt.step(whole, whole, opt.init(params)), "state of 'w' is distributed"),
             (lambda: opt.step(grown, grown, opt.init(params)), r"'w' has shape \[4, 2\]"),
             (lambda: opt.step(by_column, by_column, opt.init(params)), "'w' is a DTensor placed as"),

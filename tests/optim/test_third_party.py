@@ -13,7 +13,7 @@ import torch
 from torch import nn, optim
 
 import gradsync as gs
-from tests.optim.test_optimizer import Plain, make_grads, make_params, same
+from tests.optim.test_optimizer import Plain, make_grads, make_params, own_part, same
 
 
 class Homemade(optim.Optimizer):
@@ -66,8 +66,8 @@ def test_a_class_from_elsewhere_is_kept_pure():
         kept = copy.deepcopy(given)
         params, state = opt.step(*given)
         plain.step(kept[1])
-        same(given, kept)
-    same((params, state), plain.result)
+        same((*given[:2], own_part(given[2])), (*kept[:2], own_part(kept[2])))
+    same((params, own_part(state)), plain.result)
 
 
 @pytest.mark.parametrize("donate", [False, True])

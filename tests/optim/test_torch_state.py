@@ -10,7 +10,7 @@ from torch import optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
-from tests.optim.test_optimizer import CLASSES, VARIANTS, Plain, make_grads, make_params, same
+from tests.optim.test_optimizer import CLASSES, VARIANTS, Plain, make_grads, make_params, own_part, same
 
 
 class Subclass(optim.AdamW):
@@ -54,7 +54,7 @@ def test_a_parameter_may_change_its_layout_between_fused_steps(cls, hyper, donat
         grads = {"w": torch.randn(2, 3, 4, 5)}
         params, state = opt.step({"w": params["w"].to(memory_format=layout)}, grads, state, donate=donate)
         plain.step(grads)
-    torch.testing.assert_close((params, state), plain.result)
+    torch.testing.assert_close((params, own_part(state)), plain.result)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -83,13 +83,33 @@ def test_another_optimizers_state_is_refused_wherever_its_names_differ():
 @pytest.mark.parametrize(("cls", "hyper"), [*VARIANTS, (optim.SGD, {"momentum": 0.9, "dampening": 0.5})])
 def test_an_allocated_state_steps_as_an_empty_one_and_keeps_its_form(cls, hyper):
     params, opt = make_params(), gs.optimizer(cls, **hyper)
-    allocated = opt.init(params, allocate=True)
-    ours, theirs = (params, allocated), (params, opt.init(params))
+    allocated = opt.init(params)
+    ours, theirs = (params, allocated), (params, opt.init(params, allocate=False))
     for step in range(3):
         grads = make_grads(params) | ({} if step else {"b": None})
         ours, theirs = (opt.step(run[0], grads, run[1], lr_scale=0.5) for run in (ours, theirs))
         same(ours[0], theirs[0])
         same(optree.tree_map(torch.zeros_like, ours[1]), allocated)
+
+
+@pytest.mark.parametrize(
+    ("cls", "hyper", "late"),
+    [
+        (optim.Adam, {}, {"amsgrad": True}),
+        (optim.RMSprop, {}, {"momentum": 0.9}),
+        (optim.SGD, {}, {"momentum": 0.9}),
+        (optim.SGD, {"momentum": 0.9}, {"dampening": 0.5}),
+    ],
+)
+def test_a_step_may_turn_on_what_init_did_not_know_of(cls, hyper, late):
+    params = make_params()
+    opt, plain = gs.optimizer(cls, **hyper), Plain(cls, params, **hyper, **late)
+    state = opt.init(params)
+    for _ in range(3):
+        grads = make_grads(params)
+        params, state = opt.step(params, grads, state, hyper=late)
+        plain.step(grads)
+    same(params, plain.params)
 
 
 class Watch(TorchDispatchMode):

@@ -146,7 +146,7 @@ def test_a_critic_that_changes_its_input_in_place(engine):
     assert gs.value_and_grad(fn, engine=engine)(torch.tensor(3.0)) == (6, 2)
 
 
-def test_an_optimizer_step_cannot_be_differentiated(engine):
-    opt = gs.optimizer(torch.optim.SGD, lr=0.1)
+def test_a_step_of_a_class_without_arithmetic_cannot_be_differentiated(engine):
+    opt = gs.optimizer(torch.optim.NAdam, lr=0.1)
     with refused("opt.step", "arithmetic"):
         gs.grad(lambda w: opt.step(w, w, opt.init(w))[0], engine=engine)(torch.ones(()))

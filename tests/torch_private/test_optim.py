@@ -8,7 +8,16 @@ import pytest
 import torch
 from torch.optim.adam import adam
 
-from gradsync._torch.optim import cpu_adam, fused_adam, multiply_each, norm_each
+from gradsync._torch.optim import Layouts, cpu_adam, fused_adam, multiply_each, norm_each
+
+
+def test_layouts():
+    x = torch.ones(3, 2)
+    layouts = Layouts([x])
+    assert layouts.match([torch.zeros(3, 2)])
+    others = [x.double(), x.to("meta"), torch.ones(2, 3).T, x[:2], x[..., None], x.to_sparse()]
+    for other in [*others, torch.nn.Parameter(x, False), x.clone().requires_grad_()]:
+        assert not layouts.match([other])
 
 
 def test_norm_each():

@@ -3,7 +3,6 @@
 For a small model, going through an instance, its `.grad`s and its `state` takes longer than the arithmetic.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from gradsync._optim.aliasing import overlapping
 from gradsync._optim.recipe import Leaf, Recipe
-from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
+from gradsync._optim.torch_state import laid_out_as_param, place_counters
 from gradsync._torch.optim import cpu_adam, fused_adam
 
 _Tensors: TypeAlias = list[Tensor]
@@ -30,10 +28,8 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
     batches: dict[tuple[int, torch.dtype, torch.device], list[Leaf]] = {}
     for leaf in leaves:
         batches.setdefault((leaf.group, leaf.param.dtype, leaf.param.device), []).append(leaf)
-    cls: type = recipe.cls
     for (index, _, _), batch in batches.items():
-        group = {**_defaults(cls), **recipe.hyper, **recipe.step_hyper, **recipe.overrides[index]}
-        recipe.scale_rate(group)
+        group = recipe.settings(index)
         first, (beta1, beta2) = batch[0].param, group["betas"]
         if not first.is_cpu:
             for leaf in batch:
@@ -44,20 +40,14 @@ def step_in_place(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | No
         # Only torch's own function takes tensors as hyperparameters.
         if not any(isinstance(settings[name], Tensor) for name in _NUMBERS):
             if group["fused"]:
-                fused_adam(*_columns(recipe, group, batch), **settings)
+                fused_adam(*_columns(group, batch), **settings)
                 continue
             small, batch = _split_off_small(group, batch)
             if small:
-                cpu_adam(*_columns(recipe, group, small), **settings)
+                cpu_adam(*_columns(group, small), **settings)
         if batch:
             settings |= {name: group[name] for name in ("foreach", "fused", "capturable")}
-            with torch.no_grad():
-                adam(*_columns(recipe, group, batch), has_complex=first.is_complex(), **settings)
-
-
-@functools.cache
-def _defaults(cls: type) -> dict[str, Any]:
-    return dict(cls([torch.empty(0)]).defaults)
+            adam(*_columns(group, batch), has_complex=first.is_complex(), **settings)
 
 
 def _split_off_small(group: dict[str, Any], batch: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
@@ -65,23 +55,20 @@ def _split_off_small(group: dict[str, Any], batch: list[Leaf]) -> tuple[list[Lea
     first = batch[0].param
     if group["foreach"] or group["capturable"] or not first.is_cpu or first.dtype not in _FULL_PRECISION:
         return [], batch
-    if overlapping([leaf.param for leaf in batch if leaf.is_owned]):  # Each must see the update before it.
+    if any(leaf.is_aliased for leaf in batch):
         return [], batch
     small = [leaf for leaf in batch if leaf.param.numel() <= _SMALL_LEAF]
     return small, [leaf for leaf in batch if leaf.param.numel() > _SMALL_LEAF]
 
 
-def _columns(recipe: Recipe, group: dict[str, Any], batch: list[Leaf]) -> _Columns:
+def _columns(group: dict[str, Any], batch: list[Leaf]) -> _Columns:
     """The six lists of tensors that torch's functions take."""
     states = [leaf.state for leaf in batch]
-    try:
-        return (
-            [leaf.param for leaf in batch],
-            list(map(laid_out_as_param, batch)) if group["fused"] else [leaf.grad for leaf in batch],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
-            [state["step"] for state in states],
-        )
-    except KeyError as error:
-        raise foreign_state(recipe.cls, next(x for x in batch if error.args[0] not in x.state)) from error
+    return (
+        [leaf.param for leaf in batch],
+        list(map(laid_out_as_param, batch)) if group["fused"] else [leaf.grad for leaf in batch],
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+        [state["step"] for state in states],
+    )

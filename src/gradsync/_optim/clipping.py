@@ -10,11 +10,12 @@ from torch import Tensor
 
 from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
+from gradsync._torch.dtensor import shards_of
 from gradsync._torch.func import func_level
 from gradsync._torch.optim import multiply_each, norm_each
-from gradsync._tree.distributed import Placement, like, local_of, placement_of, sharding_of, whole_of
+from gradsync._tree.distributed import Placement, is_distributed, like, placement_of, sharding_of, whole_of
 from gradsync._tree.leaves import is_inexact, name_leaf, reject_hidden_tensors, widened
-from gradsync._tree.structure import Structure, Tree, flatten
+from gradsync._tree.structure import Structure, Tree, flatten, sorted_positions
 
 
 def global_norm(tree: Tree) -> Tensor:
@@ -23,8 +24,8 @@ def global_norm(tree: Tree) -> Tensor:
         norm = sqrt(sum over all entries x of |x|^2)
 
     Synced gradients are the same on every rank, so their norm needs no communication. Sharded leaves cost
-    one all-reduce of a number, so every rank must make the call. The norm is differentiable. As in torch, its
-    last bit depends on the order of the leaves, so that must be the same on every rank.
+    one all-reduce of a number, so every rank must make the call. The norm is differentiable, and its bits
+    do not depend on the order of a dict's keys.
 
     Args:
         tree: Any pytree. Other leaves, such as `None`, are ignored.
@@ -118,7 +119,7 @@ class _Batch(NamedTuple):
 
     def local_values(self) -> list[Tensor]:
         """The numbers that this rank holds, as dense real tensors."""
-        return self.as_real(list(map(local_of, self.leaves)) if self.placement else self.leaves)
+        return self.as_real(shards_of(self.leaves) if self.placement else self.leaves)
 
     def as_real(self, tensors: list[Tensor]) -> list[Tensor]:
         if self.is_sparse:
@@ -127,23 +128,38 @@ class _Batch(NamedTuple):
 
 
 def _batches(leaves: Sequence[Any], structure: Structure) -> list[_Batch]:
-    """The floating and complex leaves, by kind."""
-    placements = {}
+    """The floating and complex leaves, by kind. They are in the order of their paths, as sums must be."""
+    paths = structure.paths
+    order = sorted_positions(paths)
     if set(map(type, leaves)) != {Tensor}:
         reject_hidden_tensors(leaves, structure, "the tree")
-        for index, path in enumerate(structure.paths):
-            placements[index] = placement_of(leaves[index], name_leaf(path, "the tree"))
-    kinds: dict[tuple[torch.dtype, torch.device, bool, Placement | None], list[int]] = {}
-    for index, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor):
-            kind = (leaf.dtype, leaf.device, leaf.is_sparse, placements.get(index))
-            kinds.setdefault(kind, []).append(index)
+        order = tuple(index for index in order if isinstance(leaves[index], Tensor))
+    kinds: dict[tuple[object, ...], list[int]] = {}
+    for index in order:
+        kinds.setdefault(_kind_of(leaves[index]), []).append(index)
     batches = []
-    for kind, indices in kinds.items():
+    for indices in kinds.values():
         members = [leaves[index] for index in indices]
-        if is_inexact(members[0]):
-            batches.append(_Batch(*kind, indices, members, _is_tracked(members)))
+        if is_inexact(first := members[0]):
+            placement = placement_of(first, name_leaf(paths[indices[0]], "the tree"))
+            batches.append(
+                _Batch(
+                    first.dtype,
+                    first.device,
+                    first.is_sparse,
+                    placement,
+                    indices,
+                    members,
+                    _is_tracked(members),
+                )
+            )
     return batches
+
+
+def _kind_of(leaf: Any) -> tuple[object, ...]:
+    if type(leaf) is not Tensor and is_distributed(leaf):
+        return leaf.dtype, leaf.device_mesh, leaf.placements
+    return leaf.dtype, leaf.device, leaf.is_sparse
 
 
 def _is_tracked(tensors: Sequence[Tensor]) -> bool:
@@ -181,7 +197,7 @@ def _scaled(batch: _Batch, factor: Tensor) -> list[Tensor]:
             "clip_by_global_norm got distributed leaves in a tree that requires grad, and cannot be "
             "differentiated through them. Detach the tree, or clip inside the transform, where it is whole."
         )
-    local = list(map(local_of, batch.leaves)) if batch.placement else batch.leaves
+    local = shards_of(batch.leaves) if batch.placement else batch.leaves
     if batch.dtype == factor.dtype and not (batch.is_tracked or batch.is_sparse):
         scaled = multiply_each(local, factor)
     else:  # A factor that is rounded to float16 can underflow, so the product is taken in single precision.

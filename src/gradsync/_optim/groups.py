@@ -15,7 +15,6 @@ class Groups:
     def __init__(self, groups: Iterable[tuple[Tree, Mapping[str, Any]]] | None) -> None:
         self.overrides: list[dict[str, Any]] = [{}]
         self._masks: list[Tree] = []
-        self._last: tuple[object, list[int]] = (None, [])
         for index, group in enumerate(groups or ()):
             if not (isinstance(group, Sequence) and len(group) == 2 and isinstance(group[1], Mapping)):
                 raise UsageError(
@@ -35,21 +34,16 @@ class Groups:
         """Each leaf's group. Masks may also name the `known` paths, whose parameters are frozen for now."""
         if not self._masks:
             return [0] * len(paths)
-        key = (paths, list(map(is_inexact, leaves)), set(known))
-        last_key, assigned = self._last
-        if key != last_key:
-            frozen = sorted(set(known).difference(paths))
-            specs = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in leaves]
-            assigned = self._assign([*paths, *frozen], [*specs, *(None for _ in frozen)])[: len(paths)]
-            self._last = (key, assigned)
-        return assigned
+        frozen = sorted(set(known).difference(paths))
+        specs = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in leaves]
+        return self._assign([*paths, *frozen], [*specs, *(None for _ in frozen)])[: len(paths)]
 
     def _assign(self, paths: Sequence[str], specs: Sequence[Spec | None]) -> list[int]:
         assigned = [0] * len(paths)
         for index, mask in enumerate(self._masks):
             picks = spread(mask, paths, specs, f"The mask of groups[{index}]")
             members = [leaf for leaf, pick in enumerate(picks) if pick]
-            if other := max((assigned[leaf] for leaf in members), default=0):
+            if other := max([0, *(assigned[leaf] for leaf in members)]):
                 both = [paths[leaf] for leaf in members if assigned[leaf] == other]
                 raise UsageError(
                     f"groups[{other - 1}] and groups[{index}] both hold {listing(both)}, but a leaf can be "

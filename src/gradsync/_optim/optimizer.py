@@ -1,5 +1,6 @@
 """`torch.optim`'s classes as pure functions of pytrees."""
 
+import contextlib
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -9,17 +10,22 @@ from torch import Tensor, nn
 
 from gradsync._autodiff.ownership import note_update
 from gradsync._autodiff.scope import is_differentiated
-from gradsync._errors import UsageError, did_you_mean, listing
-from gradsync._optim import sharded, third_party
+from gradsync._autodiff.tracing import tracing
+from gradsync._errors import UsageError
+from gradsync._optim import sharded, stored_state, third_party
 from gradsync._optim.arguments import check_class, check_hyper
+from gradsync._optim.arithmetic import has_arithmetic, updated
 from gradsync._optim.groups import Groups
+from gradsync._optim.inputs import aligned, checked_leaves, read_parameters
+from gradsync._optim.plan import Planner
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.skipping import check_skip, step_unless
-from gradsync._optim.torch_state import allocated_state, is_builtin
-from gradsync._tree.distributed import has_distributed, local_of
-from gradsync._tree.leaves import Spec, is_inexact, name_leaf, reject_hidden_tensors
-from gradsync._tree.modules import Parameters, flatten_parameters
-from gradsync._tree.structure import Tree, distinct_paths, flatten
+from gradsync._optim.third_party_sharded import Route, Routes, keeping_random_state, together
+from gradsync._optim.torch_state import DEFAULTS, allocated_state, is_builtin
+from gradsync._tree.distributed import has_distributed, like, local_of
+from gradsync._tree.leaves import is_inexact
+from gradsync._tree.modules import Parameters
+from gradsync._tree.structure import Tree
 
 OptState: TypeAlias = dict[str, dict[str, Any]]
 
@@ -28,16 +34,19 @@ def optimizer(
     cls: type[torch.optim.Optimizer],
     *,
     groups: Iterable[tuple[Tree, Mapping[str, Any]]] | None = None,
+    precise: bool = True,
     **hyper: Any,
 ) -> "Optimizer":
     """Turn an optimizer class into an `init` and a `step` that take and return pytrees.
 
-    The results are the class's own, bit for bit.
+    The results are the class's own, bit for bit. A 16-bit parameter is the rounding of a float32 run.
 
     Args:
         cls: An optimizer class that needs no closure, from `torch.optim` or another package.
         groups: Pairs of a mask of bools and the hyperparameters that differ for its leaves. No leaf may be
             in two groups.
+        precise: Step bfloat16 and float16 parameters in float32, and keep their unrounded values in the
+            state, so that small updates add up. `False` gives the class's own 16-bit arithmetic.
         **hyper: The arguments of `cls`, other than the parameters.
 
     Returns:
@@ -55,49 +64,55 @@ def optimizer(
         assert torch.allclose(params["bias"], torch.tensor(0.9))
         ```
     """
-    return Optimizer(cls, Groups(groups), hyper)
+    return Optimizer(cls, Groups(groups), hyper, precise)
 
 
 class Optimizer:
     """What `gs.optimizer` returns."""
 
-    def __init__(self, cls: type[torch.optim.Optimizer], groups: Groups, hyper: dict[str, Any]) -> None:
+    def __init__(
+        self, cls: type[torch.optim.Optimizer], groups: Groups, hyper: dict[str, Any], precise: bool
+    ) -> None:
         check_class(cls)
         for overrides in groups.overrides:
             check_hyper(cls, hyper | overrides)
-        self._cls, self._groups, self._hyper = cls, groups, hyper
+        if not isinstance(precise, bool):
+            raise UsageError(f"precise is {precise!r}. Use True or False.")
+        self._cls, self._groups, self._hyper, self._precise = cls, groups, hyper, precise
+        self._defaults, self._planner, self._routes = DEFAULTS.get(cls, {}), Planner(groups), Routes()
 
     def __repr__(self) -> str:
         settings = [f"{name}={value!r}" for name, value in self._hyper.items()]
+        if not self._precise:
+            settings.append("precise=False")
         if overrides := self._groups.overrides[1:]:
             settings.append(f"groups=[{', '.join(f'(..., {group})' for group in overrides)}]")
         return f"gs.optimizer({', '.join([self._cls.__name__, *settings])})"
 
-    def init(self, params: Tree, *, allocate: bool | None = None) -> OptState:
+    def init(self, params: Tree, *, allocate: bool = True) -> OptState:
         """The state before the first step.
 
         Args:
             params: A pytree, a module, or a pytree with modules in it. A module stands for its trainable
                 `named_parameters()`. Leaves that are not floating or complex tensors are never updated.
-            allocate: Make the state's tensors now. `torch.distributed.checkpoint.load` needs that, since it
-                fills only the tensors that it is given. It is the default if some leaf is distributed.
+            allocate: Make the state's tensors now, so that any loader can fill them. For a class from
+                outside torch that takes a trial step. Never load into a state made with `False`.
 
         Returns:
-            A dict from each parameter's dotted path to the class's state for it. Unless it is allocated, an
-            entry is empty until that parameter's first gradient.
+            A dict from each parameter's dotted path to the class's state for it.
         """
-        tree, paths = _read(params)
-        values = tree.leaves
-        groups = self._groups.assign(paths, values, ())
-        if has_distributed(values):
-            sharded.check_class(self._cls)
-        if allocate is None:
-            allocate = has_distributed(values)
-        return {
-            path: allocated_state(self._recipe(), group, value) if allocate else {}
-            for path, value, group in zip(paths, values, groups, strict=True)
+        tree, paths = read_parameters(params)
+        groups, recipe = self._groups.assign(paths, tree.leaves, ()), self._recipe()
+        leaves = [
+            Leaf(path, value, None, {}, group)
+            for path, value, group in zip(paths, tree.leaves, groups, strict=True)
             if is_inexact(value)
-        }
+        ]
+        if not (allocate and leaves):
+            return {leaf.path: {} for leaf in leaves}
+        if is_builtin(self._cls):
+            return {leaf.path: allocated_state(recipe, leaf.group, leaf.param) for leaf in leaves}
+        return self._placeholders(recipe, leaves)
 
     def step(
         self,
@@ -112,6 +127,9 @@ class Optimizer:
     ) -> tuple[Tree, OptState]:
         """Take one step.
 
+        Inside a transform, or one of `torch.func`, a step of SGD, Adam, AdamW, RMSprop or Adagrad is
+        differentiable in the parameters, the gradients, the state and any tensor among the hyperparameters.
+
         Args:
             params: The parameters. A module among them is updated in place, and its `.grad`s are left alone.
             grads: A tree with the same paths. `None` leaves a parameter and its state as they are.
@@ -119,36 +137,31 @@ class Optimizer:
             lr_scale: Multiplies every group's learning rate, for this step.
             hyper: Replaces hyperparameters, for this step. A group's own still come first.
             skip: If true, nothing moves, not even the step count. A tensor on an accelerator is not read on
-                the host once the state exists.
+                the host, if the class has a variant that counts there.
             donate: Write into `params` and `opt_state`, which saves a copy of both; use only the results
                 afterwards. `grads` is never written.
 
         Returns:
-            The new parameters and the new state. They hold no graph.
+            The new parameters and the new state. Outside a transform they hold no graph.
         """
-        if is_differentiated():
-            raise UsageError(
-                "opt.step was called inside a transform, but no gradient passes through it. "
-                "Write an inner update as arithmetic: `{k: p - lr * grads[k] for k, p in params.items()}`."
-            )
+        if tracing.is_active or is_differentiated():
+            return pure_step(self, params, grads, opt_state, lr_scale=lr_scale, hyper=hyper, skip=skip)
         check_skip(skip)
         if hyper:
             check_hyper(self._cls, {**self._hyper, **hyper})
-        tree, paths = _read(params)
-        values, grad_leaves = tree.leaves, _aligned(grads, paths)
-        leaves = self._leaves(paths, values, grad_leaves, opt_state, tree.owned)
-        recipe, new_state = self._recipe(hyper, lr_scale), dict(opt_state)
-        if donate:
-            _reject_shared(leaves.values())
+        tree, paths = read_parameters(params)
+        values, grad_leaves = tree.leaves, aligned(grads, paths)
+        recipe = self._recipe(hyper, lr_scale)
+        leaves, is_distributed = self._planner.leaves(recipe, tree, paths, grad_leaves, opt_state, donate)
+        new_state = dict(opt_state)
         note_update([values[index] for index in leaves], [leaf.grad for leaf in leaves.values()], donate)
 
         moving = [leaf for leaf in leaves.values() if leaf.grad is not None]
-        if has_distributed([*values, *grad_leaves]):
-            sharded.step(skip, recipe, list(leaves.values()), donate)
-        elif is_builtin(self._cls):
-            step_unless(skip, recipe, moving, donate)
-        elif moving and not skip:
-            third_party.step(recipe, list(leaves.values()), new_state, donate)
+        with torch.no_grad():
+            if is_builtin(self._cls):
+                (sharded.step if is_distributed else step_unless)(skip, recipe, moving, donate)
+            elif moving and not skip:
+                self._run_class(third_party.step, recipe, list(leaves.values()), new_state, donate)
 
         # Fused kernels, and writes into a shard, do not advance a parameter's version counter.
         torch.autograd.graph.increment_version([values[i] for i in tree.owned if grad_leaves[i] is not None])
@@ -173,60 +186,88 @@ class Optimizer:
         """
         if not third_party.has_modes(self._cls):
             return params
-        tree, paths = _read(params)
+        tree, paths = read_parameters(params)
         values = list(tree.leaves)
-        if has_distributed(values):
-            sharded.check_class(self._cls)
-        leaves = self._leaves(paths, values, [None] * len(paths), opt_state, frozenset())
-        third_party.switch_to_eval(self._recipe(), list(leaves.values()), opt_state)
+        leaves = checked_leaves(self._groups, paths, values, [None] * len(paths), opt_state, frozenset())
+        self._run_class(third_party.switch_to_eval, self._recipe(), list(leaves.values()), dict(opt_state))
         for index, leaf in leaves.items():
             values[index] = leaf.param
         return _with_copied_modules(tree, values)
 
     def _recipe(self, hyper: Mapping[str, Any] | None = None, lr_scale: float | Tensor = 1) -> Recipe:
-        return Recipe(self._cls, self._hyper, hyper or {}, self._groups.overrides, lr_scale)
+        return Recipe(
+            self._cls,
+            self._hyper,
+            hyper or {},
+            self._groups.overrides,
+            lr_scale,
+            self._precise,
+            self._defaults,
+        )
 
-    def _leaves(
+    def _run_class(
         self,
-        paths: tuple[str, ...],
-        values: Sequence[Any],
-        grads: Sequence[Any],
+        action: third_party.Action,
+        recipe: Recipe,
+        leaves: list[Leaf],
         opt_state: OptState,
-        owned: frozenset[int],
-    ) -> dict[int, Leaf]:
-        """The floating and complex parameters, by their position in the tree."""
-        if not isinstance(opt_state, Mapping):
-            raise UsageError(f"opt_state is a {type(opt_state).__name__}. Start from `opt.init(params)`.")
-        third_party.check_owner(self._cls, opt_state)
-        groups = self._groups.assign(paths, values, opt_state)
-        leaves = {}
-        for index, (path, param, grad, group) in enumerate(zip(paths, values, grads, groups, strict=True)):
-            state = opt_state.get(path)
-            if not is_inexact(param):
-                if grad is not None:
-                    raise _wrong_grad(path, param, grad)
-                continue
-            if grad is not None and not (
-                isinstance(grad, Tensor)
-                and grad.shape == param.shape
-                and grad.dtype is param.dtype
-                and grad.device == param.device
-            ):
-                raise _wrong_grad(path, param, grad)
-            if not isinstance(state, dict):
-                if grad is not None:
-                    raise _missing_state(path)
-                state = {}
-            if param.requires_grad:
-                param = param.detach()
-            leaves[index] = Leaf(path, param, grad, state, group, index in owned)
-        return leaves
+        donate: bool = False,
+    ) -> None:
+        """Run a class from outside torch on the leaves, and replace the extra state in `opt_state`."""
+        extra = stored_state.read(self._cls, leaves, opt_state)
+        route: Route = together
+        for leaf in leaves:
+            leaf.param = leaf.param.detach()
+        if has_distributed([x for leaf in leaves for x in (leaf.param, leaf.grad)]):
+            for leaf in leaves:
+                sharded.check_placement(leaf, [])
+            route = self._routes.choose(recipe, leaves)
+        stored_state.write(self._cls, leaves, route(action, recipe, leaves, extra, donate), opt_state)
+
+    def _placeholders(self, recipe: Recipe, leaves: list[Leaf]) -> OptState:
+        """See [Note: Placeholders] in `stored_state.py`."""
+        trial: OptState = {leaf.path: {} for leaf in leaves}
+        # If the trial fails, so does the first step, or else a resume: the state lacks what was saved.
+        with keeping_random_state(leaves[0].param.device), contextlib.suppress(Exception):
+            for leaf in leaves:
+                leaf.param, leaf.grad = (like(torch.randn_like(local_of(x)), x) for x in [leaf.param] * 2)
+            self._run_class(third_party.step, recipe, leaves, trial, donate=True)
+            trial |= {leaf.path: leaf.state for leaf in leaves}
+        return stored_state.placeholders(self._cls, trial)
 
 
-def _read(params: Tree) -> tuple[Parameters, tuple[str, ...]]:
-    tree = flatten_parameters(params)
-    reject_hidden_tensors(tree.leaves, tree.structure, "the parameters")
-    return tree, distinct_paths(tree.structure, "the parameters")
+def pure_step(
+    opt: Optimizer,
+    params: Tree,
+    grads: Tree,
+    opt_state: OptState,
+    *,
+    lr_scale: float | Tensor = 1,
+    hyper: Mapping[str, Any] | None = None,
+    skip: bool | Tensor | None = None,
+) -> tuple[Tree, OptState]:
+    """`opt.step` for autograd or a tracer. See [Note: The pure update] in `arithmetic.py`."""
+    if not has_arithmetic(opt._cls):
+        raise UsageError(
+            f"opt.step was called inside a transform, but no gradient passes through {opt._cls.__name__}. "
+            "Use SGD, Adam, AdamW, RMSprop or Adagrad, or write the inner update as arithmetic."
+        )
+    check_skip(skip)
+    if hyper:
+        check_hyper(opt._cls, {**opt._hyper, **hyper})
+    tree, paths = read_parameters(params)
+    if tree.modules:
+        raise UsageError(
+            "opt.step got a module inside a transform, but no gradient passes through an update in place. "
+            "Step the tree from `gs.functional(module)`."
+        )
+    values, recipe = list(tree.leaves), opt._recipe(hyper, lr_scale)
+    leaves = checked_leaves(opt._groups, paths, values, aligned(grads, paths), opt_state, tree.owned)
+    new_state, flag = dict(opt_state), skip if isinstance(skip, Tensor) else None
+    for index, leaf in leaves.items():
+        if leaf.grad is not None and skip is not True:
+            values[index], new_state[leaf.path] = updated(recipe, leaf, flag)
+    return tree.rebuild(values), new_state
 
 
 def _with_copied_modules(tree: Parameters, values: Sequence[Any]) -> Tree:
@@ -235,50 +276,3 @@ def _with_copied_modules(tree: Parameters, values: Sequence[Any]) -> Tree:
     memo |= {id(tree.leaves[index]): nn.Parameter(values[index]) for index in tree.owned}
     nodes = [node if isinstance(node, int) else copy.deepcopy(node, memo) for node in tree.nodes]
     return tree._replace(nodes=nodes).rebuild(values)
-
-
-def _aligned(grads: Tree, paths: tuple[str, ...]) -> list[Any]:
-    """The leaves of `grads`, in the order of `paths`."""
-    leaves, structure = flatten(grads)
-    reject_hidden_tensors(leaves, structure, "the gradients")
-    own_paths = distinct_paths(structure, "the gradients")
-    if own_paths == paths:
-        return leaves
-    by_path = dict(zip(own_paths, leaves, strict=True))
-    missing, strays = [path for path in paths if path not in by_path], sorted(by_path.keys() - set(paths))
-    if strays:
-        raise UsageError(
-            f"The gradients have {listing(strays)}, but the parameters are {listing(paths)}. "
-            "Pass two trees with the same paths." + did_you_mean(strays[0], missing)
-        )
-    if missing:
-        raise UsageError(f"The gradients lack {listing(missing)}. Use None for a leaf that is not to move.")
-    return [by_path[path] for path in paths]
-
-
-def _wrong_grad(path: str, param: object, grad: object) -> UsageError:
-    found = [f"{Spec.of(x)} on {x.device}" if isinstance(x, Tensor) else repr(x) for x in (param, grad)]
-    return UsageError(
-        f"Found {found[0]} for {name_leaf(path, 'the parameters')}, and {found[1]} for its gradient. "
-        "A gradient is None, or has the shape, dtype and device of a floating or complex parameter."
-    )
-
-
-def _missing_state(path: str) -> UsageError:
-    return UsageError(
-        f"opt_state has no state for the parameter {path!r}. If that is new, start its state and keep "
-        "the others': `opt_state = opt.init(params) | opt_state`."
-    )
-
-
-def _reject_shared(leaves: Iterable[Leaf]) -> None:
-    owners: dict[int, Leaf] = {}
-    for leaf in leaves:
-        # A DTensor has the address 0, and so has an empty or meta tensor.
-        address = leaf.param.data_ptr() or local_of(leaf.param).data_ptr() or id(leaf.param)
-        first = owners.setdefault(address, leaf)
-        if first is not leaf and not (first.is_owned and leaf.is_owned):
-            raise UsageError(
-                f"The parameters {first.path!r} and {leaf.path!r} share memory, so donate=True would write "
-                "both updates into one tensor. Keep a tied parameter at one path, or clone it."
-            )

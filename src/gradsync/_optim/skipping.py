@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adafactor, Adagrad, Adam, AdamW
+from torch.optim import Adafactor, Adagrad, Adam, AdamW
 
 from gradsync._errors import UsageError
 from gradsync._optim.arguments import argument_names
+from gradsync._optim.precise import MASTER
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.torch_optim import step_leaves
-from gradsync._optim.torch_state import fit_states, place_counters, unstarted_leaves
+from gradsync._optim.torch_state import place_counters, unstarted_leaves
 
 _FUSED_ON_GPUS = {Adam, AdamW, *([Adagrad] if torch.__version__ >= "2.13" else [])}
 """The classes that count steps on the host by default, and have a fused kernel that does not."""
@@ -27,10 +28,9 @@ def check_skip(skip: object) -> None:
 
 
 def step_unless(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Leaf], donate: bool) -> None:
-    """Step the leaves with one of torch's own classes, unless `skip` is true."""
+    """Step plain leaves, whose state fits, with one of torch's own classes, unless `skip` is true."""
     if not leaves:
         return
-    fit_states(recipe, leaves)
     unstarted = unstarted_leaves(recipe, leaves)
     if (
         isinstance(skip, Tensor)
@@ -38,14 +38,13 @@ def step_unless(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Lea
         and (variant := _device_variant(recipe, leaves, skip))
     ):
         recipe = variant
-        # A skipped first step must leave no state behind, and only the host can decide that.
-        if not unstarted and all(leaf.state or _is_stateless(recipe, leaf.group) for leaf in leaves):
+        if not unstarted:  # Only the host can decide whether a state is to be started.
             _step_on_device(skip.reshape(()).bool(), recipe, leaves, donate)
             return
     if skip:
         return
     for leaf in unstarted:
-        leaf.state = {}
+        leaf.state = {name: x for name, x in leaf.state.items() if name == MASTER}
     step_leaves(recipe, leaves, donate)
     # SGD counts no steps, and a checkpoint must have the names of the allocated state.
     for leaf in unstarted:
@@ -54,10 +53,6 @@ def step_unless(skip: bool | Tensor | None, recipe: Recipe, leaves: Sequence[Lea
 
 def _costs_a_wait(flag: Tensor) -> bool:
     return not flag.is_cpu
-
-
-def _is_stateless(recipe: Recipe, group: int) -> bool:
-    return recipe.cls is SGD and not recipe.setting(group, "momentum")
 
 
 def _device_variant(recipe: Recipe, leaves: Sequence[Leaf], skip: Tensor) -> Recipe | None:

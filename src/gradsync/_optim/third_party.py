@@ -1,33 +1,32 @@
 """One step of an optimizer class from outside torch, on an instance that lives for that step alone.
 
 Such a class may remember things outside `self.state[param]`: a step count in its groups, a running sum in an
-attribute. These are its *extra state*. It is stored in `opt_state` under `EXTRA`, and put into each new
-instance. `_optim/extra_state.py` finds it.
+attribute. These are its *extra state*, which is put into each new instance. `extra_state.py` finds it, and
+`stored_state.py` keeps it in `opt_state`.
 """
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsync._errors import UsageError, listing
-from gradsync._optim.extra_state import (
-    Entries,
-    Key,
-    Snapshot,
-    is_learning_rate,
-    may_be_positional,
-    not_portable,
-)
+from gradsync._optim.extra_state import Entries, Key, Snapshot, is_learning_rate, not_portable
+from gradsync._optim.precise import MASTER, as_float32
 from gradsync._optim.recipe import Leaf, Recipe, build
-from gradsync._optim.torch_state import check_shape, foreign_state, laid_out_as_param
+from gradsync._optim.torch_state import check_shape, fitted, foreign_state, laid_out_as_param
 from gradsync._torch.autograd import write_counts
+from gradsync._tree.structure import Tree, map_tensors
 
-EXTRA = "<optimizer>"
+Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
+"""Makes the context in which the class's own code runs."""
+Action: TypeAlias = Callable[[Recipe, Sequence[Leaf], Entries | None, bool, Around], Entries]
+"""`step` or `switch_to_eval`."""
 
 
 def has_modes(cls: type) -> bool:
@@ -35,34 +34,43 @@ def has_modes(cls: type) -> bool:
     return callable(getattr(cls, "train", None)) and callable(getattr(cls, "eval", None))
 
 
-def check_owner(cls: type, opt_state: Mapping[str, Any]) -> None:
-    """Raise if `opt_state` holds the extra state of another class."""
-    if EXTRA in opt_state and (owner := opt_state[EXTRA]["class"]) != cls.__name__:
-        raise UsageError(
-            f"opt_state was made by {owner}, and this optimizer is {cls.__name__}. Give each optimizer its "
-            "own state, from `opt.init(params)`."
-        )
+def step(
+    recipe: Recipe, leaves: Sequence[Leaf], extra: Entries | None, donate: bool, around: Around
+) -> Entries:
+    """Point each leaf at its next parameter and state, and return the next extra state.
 
-
-@torch.no_grad()
-def step(recipe: Recipe, leaves: Sequence[Leaf], opt_state: dict[str, Any], donate: bool) -> None:
-    """Point each leaf at its next parameter and state, and replace the extra state in `opt_state`.
-
-    The leaves include those with no gradient, since the class would see those in its own loop too.
+    The leaves include those with no gradient, since the class would see those in its own loop too. `extra`
+    is `None` if `opt_state` does not say that this class has stepped.
     """
-    extra = opt_state.get(EXTRA)
-    is_first = extra is None and not any(leaf.state for leaf in leaves)
-    if extra:
-        _check_leaves(recipe.cls, leaves, extra)
-    stored = _own_copies(leaves, extra["entries"] if extra else {}, donate)
-    live = _Instance(recipe, leaves, keep_random_state=not is_first)
+    with _writable(recipe, leaves, extra or {}, donate) as (wide, stored):
+        return _step_in_place(recipe, wide, stored, extra is not None, around)
+
+
+def switch_to_eval(
+    recipe: Recipe, leaves: Sequence[Leaf], extra: Entries | None, donate: bool, around: Around
+) -> Entries:
+    """Point each leaf at its parameter as the class's `eval()` leaves it."""
+    with _writable(recipe, leaves, extra or {}, donate) as (wide, stored):
+        live = _Instance(recipe, wide, keep_random_state=True, around=around)
+        live.restore(stored)
+        with around():
+            live.optimizer.eval()  # type: ignore[attr-defined]
+        live.hand_back()
+    return stored
+
+
+def _step_in_place(
+    recipe: Recipe, leaves: Sequence[Leaf], stored: Entries, is_known: bool, around: Around
+) -> Entries:
+    is_first = not is_known and not any(leaf.state for leaf in leaves)
+    live = _Instance(recipe, leaves, keep_random_state=not is_first, around=around)
     # What the constructor works out from the parameters, or draws at random, it would not find again.
     kept = live.snapshot().differences(_other_instance(recipe, leaves).snapshot()) if is_first else set()
     kept |= live.restore(stored)
     live.apply_schedule()
 
-    # Without extra state, opt_state does not say which class made it. That is checked only in case of doubt.
-    unverified = [] if extra else [dataclasses.replace(x, state=dict(x.state)) for x in leaves if x.state]
+    # If opt_state does not say which class made it, that is checked only in case of doubt.
+    unverified = [] if is_known else [dataclasses.replace(x, state=dict(x.state)) for x in leaves if x.state]
     before = live.snapshot()
     try:
         live.step()
@@ -80,26 +88,20 @@ def step(recipe: Recipe, leaves: Sequence[Leaf], opt_state: dict[str, Any], dona
 
     entries = after.export(kept | changed, stored)
     live.hand_back()
-    if entries or extra:
-        shapes = {leaf.path: list(leaf.param.shape) for leaf in leaves}
-        opt_state[EXTRA] = {"class": recipe.cls.__name__, "shapes": shapes, "entries": entries}
-
-
-@torch.no_grad()
-def switch_to_eval(recipe: Recipe, leaves: Sequence[Leaf], opt_state: Mapping[str, Any]) -> None:
-    """Point each leaf at a copy of its parameter, as the class's `eval()` leaves it."""
-    stored = _own_copies(leaves, opt_state[EXTRA]["entries"] if EXTRA in opt_state else {}, donate=False)
-    live = _Instance(recipe, leaves, keep_random_state=True)
-    live.restore(stored)
-    live.optimizer.eval()  # type: ignore[attr-defined]
-    live.hand_back()
+    return entries
 
 
 class _Instance:
     """A new instance of the class, over `nn.Parameter`s that share the leaves' memory."""
 
-    def __init__(self, recipe: Recipe, leaves: Sequence[Leaf], keep_random_state: bool) -> None:
-        self._recipe, self._leaves = recipe, leaves
+    def __init__(
+        self,
+        recipe: Recipe,
+        leaves: Sequence[Leaf],
+        keep_random_state: bool,
+        around: Around = contextlib.nullcontext,
+    ) -> None:
+        self._recipe, self._leaves, self._around = recipe, leaves, around
         self._params = [nn.Parameter(leaf.param) for leaf in leaves]
         members: dict[int, list[Tensor]] = {group: [] for group in sorted({leaf.group for leaf in leaves})}
         for leaf, param in zip(leaves, self._params, strict=True):
@@ -108,7 +110,8 @@ class _Instance:
 
         writes, device = write_counts(self._params), leaves[0].param.device
         devices = [] if device.type in ("cpu", "meta") else [device]
-        with torch.random.fork_rng(devices, keep_random_state, device_type=device.type if devices else "cpu"):
+        kind = device.type if devices else "cpu"
+        with torch.random.fork_rng(devices, keep_random_state, device_type=kind), around():
             self.optimizer = self._build(groups)
         if write_counts(self._params) != writes:
             raise not_portable(recipe.cls, "writes into the parameters in its constructor")
@@ -162,7 +165,8 @@ class _Instance:
                     _fit_for_fused_kernel(leaf)
                 # Many classes write into their gradients.
                 param.grad = (laid_out_as_param(leaf) if is_fused else leaf.grad).detach().clone()
-        self.optimizer.step()
+        with self._around():
+            self.optimizer.step()
 
     def states(self) -> list[dict[str, Any]]:
         return [self.optimizer.state.get(param, {}) for param in self._params]
@@ -175,17 +179,34 @@ class _Instance:
                 leaf.param.copy_(param)
 
 
-def _own_copies(leaves: Sequence[Leaf], stored: Entries, donate: bool) -> Entries:
-    """Point the leaves at what the step may write into, and return the same for the extra state."""
-    if donate:
-        for leaf in leaves:
-            leaf.state = dict(leaf.state)
-        return stored
-    # One deep copy takes any object in a state, and keeps tensors that share memory together.
-    states, stored = copy.deepcopy(([leaf.state for leaf in leaves], stored))
-    for leaf, state in zip(leaves, states, strict=True):
-        leaf.param, leaf.state = leaf.param if leaf.is_owned else leaf.param.clone(), state
-    return stored
+@contextlib.contextmanager
+def _writable(
+    recipe: Recipe, leaves: Sequence[Leaf], stored: Entries, donate: bool
+) -> Iterator[tuple[list[Leaf], Entries]]:
+    """The leaves and the extra state as the class may write into them, with 16-bit leaves in float32."""
+    with torch.no_grad():
+        states = [dict(leaf.state) for leaf in leaves]
+        if not donate:
+            # One deep copy takes any object in a state, and keeps tensors that share memory together.
+            states, stored = copy.deepcopy((states, stored))
+        for leaf, state in zip(leaves, states, strict=True):
+            leaf.param, leaf.state = leaf.param if donate or leaf.is_owned else leaf.param.clone(), state
+            param = leaf.param
+            if recipe.needs_master(param) and MASTER in state:
+                state[MASTER] = fitted(MASTER, state[MASTER], leaf, torch.float32)
+            elif recipe.needs_master(param):
+                if state:  # The class has stepped in 16 bits so far.
+                    stored = _recast(stored, param.dtype, torch.float32)
+                leaf.state = _recast(state, param.dtype, torch.float32) | {MASTER: param.float()}
+            elif state.pop(MASTER, None) is not None:
+                leaf.state = _recast(state, torch.float32, param.dtype)
+        with as_float32(leaves) as wide:
+            yield wide, stored
+
+
+def _recast(state: Tree, old: torch.dtype, new: torch.dtype) -> Tree:
+    """`state` with the dtype `new` in the place of `old`. A scalar, such as a count, is never narrowed."""
+    return map_tensors(lambda x: x.to(new) if x.dtype == old and (x.ndim or old.itemsize < 4) else x, state)
 
 
 def _other_instance(recipe: Recipe, leaves: Sequence[Leaf]) -> _Instance:
@@ -206,27 +227,6 @@ def _reject_foreign_state(recipe: Recipe, leaves: Sequence[Leaf]) -> None:
     for leaf, state in zip(leaves, trial.states(), strict=True):
         if has_extra or not state.keys() <= leaf.state.keys():
             raise foreign_state(recipe.cls, leaf)
-
-
-def _check_leaves(cls: type, leaves: Sequence[Leaf], extra: Mapping[str, Any]) -> None:
-    """Raise if the leaves have changed since the last step in a way that the class cannot follow."""
-    shapes = extra["shapes"]
-    if list(shapes) != [leaf.path for leaf in leaves]:
-        names = [
-            name for place in extra["entries"].values() for name, x in place.items() if may_be_positional(x)
-        ]
-        if names:
-            raise UsageError(
-                f"{cls.__name__} keeps {listing(names)} outside the state of its parameters, and may know "
-                "them there by position. Pass the same parameters on every step, in the same order, with "
-                "the gradient None for a frozen one."
-            )
-    for leaf in leaves:
-        if leaf.state and shapes.get(leaf.path, list(leaf.param.shape)) != list(leaf.param.shape):
-            raise UsageError(
-                f"The parameter {leaf.path!r} has shape {list(leaf.param.shape)}, but its optimizer state "
-                f"was made for shape {shapes[leaf.path]}. Start again from `opt.init(params)`."
-            )
 
 
 def _fit_for_fused_kernel(leaf: Leaf) -> None:

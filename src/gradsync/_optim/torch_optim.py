@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import ASGD, SGD, Adam, AdamW
 
-from gradsync._optim import adam
+from gradsync._optim import adam, precise
 from gradsync._optim.recipe import Leaf, Recipe, build
-from gradsync._optim.torch_state import foreign_state, laid_out_as_param, place_counters
+from gradsync._optim.torch_state import laid_out_as_param, place_counters
 from gradsync._torch.foreach import copy_each
 
 
@@ -22,14 +22,17 @@ def step_leaves(
     """
     if not donate:
         _copy(leaves)
-    if recipe.cls in (Adam, AdamW) and all(leaf.state for leaf in leaves):
-        adam.step_in_place(recipe, leaves, found_inf)
-    else:
-        _step_instance(recipe, leaves, found_inf)
+    step_in_place = adam.step_in_place if recipe.cls in (Adam, AdamW) else _step_instance
+    if full := [leaf for leaf in leaves if precise.MASTER not in leaf.state]:
+        step_in_place(recipe, full, found_inf)
+    for batch in precise.batches([leaf for leaf in leaves if precise.MASTER in leaf.state]):
+        with precise.as_float32(batch) as wide:
+            step_in_place(recipe, wide, found_inf)
 
 
 def _step_instance(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | None) -> None:
     """Step in place, on an instance that lives for this step alone."""
+    given = [leaf.param for leaf in leaves]
     for leaf in leaves:
         leaf.param = leaf.param.detach()  # The caller's tensor keeps its own `.grad`.
     cls, groups = recipe.cls, _param_groups(recipe, leaves)
@@ -52,15 +55,11 @@ def _step_instance(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | N
             else:
                 state = instance.state[param]
             states.append((leaf, state))
-    try:
-        instance.step()
-    except KeyError as error:
-        lacking = [leaf for leaf in leaves if leaf.state and error.args[0] not in leaf.state]
-        if not lacking:
-            raise
-        raise foreign_state(cls, lacking[0]) from error
+    instance.step()
     for leaf, state in states:
-        leaf.param.grad, leaf.state = None, state
+        leaf.state = state
+    for leaf, param in zip(leaves, given, strict=True):
+        leaf.param = param
 
 
 def _param_groups(recipe: Recipe, leaves: Sequence[Leaf]) -> list[tuple[dict[str, Any], list[Leaf]]]:
@@ -82,7 +81,6 @@ def _param_groups(recipe: Recipe, leaves: Sequence[Leaf]) -> list[tuple[dict[str
     ]
 
 
-@torch.no_grad()
 def _copy(leaves: Sequence[Leaf]) -> None:
     """Point each leaf at copies of its parameter and state. On an accelerator, one kernel makes many."""
     pending: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
@@ -97,6 +95,6 @@ def _copy(leaves: Sequence[Leaf]) -> None:
         copy = Tensor.clone if leaf.param.is_cpu else copy_later
         if not leaf.is_owned:
             leaf.param = copy(leaf.param)
-        leaf.state = {name: x if x is None else copy(x) for name, x in leaf.state.items()}
+        leaf.state = {name: copy(x) for name, x in leaf.state.items()}
     for targets, sources in pending.values():
         copy_each(targets, sources)

@@ -1,13 +1,16 @@
 """The state that each of torch's own optimizers keeps for a parameter: checking it, and allocating it."""
 
+import dataclasses
+import inspect
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, optim
 
 from gradsync._errors import UsageError, listing
-from gradsync._optim.recipe import Leaf, Recipe
-from gradsync._tree.distributed import is_distributed
+from gradsync._optim.precise import MASTER
+from gradsync._optim.recipe import Leaf, Recipe, is_on
+from gradsync._tree.distributed import is_distributed, like, local_of
 from gradsync._tree.leaves import Spec
 
 _ADAM = {"step": None, "exp_avg": None, "exp_avg_sq": None}
@@ -29,6 +32,13 @@ _ENTRIES: dict[type, dict[str, str | None]] = {
 }
 """For each class, the names in its state, each with the hyperparameter that turns it on, if one does."""
 
+DEFAULTS = {
+    cls: {name: x.default for name, x in inspect.signature(cls).parameters.items() if name != "params"}
+    for cls in _ENTRIES
+}
+"""For each class, the default of every hyperparameter."""
+DEFAULTS[optim.AdamW]["decoupled_weight_decay"] = True
+
 _SCALARS = {"step", "eta", "mu", "mu_product"}
 _FACTORS = {"row_var": -1, "col_var": -2}
 """Adafactor's factors of a matrix, and the dimension that each is reduced over."""
@@ -42,34 +52,83 @@ def is_builtin(cls: type) -> bool:
     return cls in _ENTRIES
 
 
-def state_shapes(recipe: Recipe, group: int, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes of the state for a parameter of this shape."""
-    unused = {"variance"} if len(shape) > 1 else _FACTORS
-    return {
-        name: _shape_of(name, shape)
+def is_elementwise(cls: type) -> bool:
+    """Whether one of torch's own classes treats each element alone."""
+    return cls not in (optim.Adafactor, optim.Muon)
+
+
+def state_names(recipe: Recipe, group: int, param: Tensor) -> list[str]:
+    """The entries that the state of this parameter needs."""
+    unused = ("variance",) if param.ndim > 1 else _FACTORS
+    names = [
+        name
         for name, switch in _ENTRIES[recipe.cls].items()
-        if name not in unused and (switch is None or recipe.setting(group, switch))
-    }
+        if name not in unused and (switch is None or is_on(recipe.setting(group, switch)))
+    ]
+    return [*names, MASTER] if recipe.needs_master(param) else names
 
 
 def allocated_state(recipe: Recipe, group: int, param: Tensor) -> dict[str, Tensor]:
     """Zeros in the place of each tensor that the first step would make."""
-    if not is_builtin(recipe.cls):
-        raise UsageError(
-            f"{recipe.cls.__name__} is not one of torch's own classes, so its state is unknown until it has "
-            "stepped. Leave out allocate=True, and save the state with `torch.save`."
-        )
-    spec = Spec.of(param)
-    is_double = torch.get_default_dtype() == torch.float64 and not recipe.setting(group, "fused")
-    state = {}
-    for name, shape in state_shapes(recipe, group, spec.shape).items():
-        if name in _SCALARS:
-            state[name] = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device="cpu")
-        elif name in _FACTORS:
-            state[name] = torch.zeros(shape, dtype=spec.dtype, device=spec.device)
+    return {name: _zeros(name, recipe, group, param) for name in state_names(recipe, group, param)}
+
+
+def _zeros(name: str, recipe: Recipe, group: int, param: Tensor) -> Tensor:
+    dtype = recipe.state_dtype(param)
+    if name in _SCALARS:
+        is_double = torch.get_default_dtype() == torch.float64 and not recipe.setting(group, "fused")
+        return torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device="cpu")
+    if name in _FACTORS:
+        return torch.zeros(_shape_of(name, tuple(param.shape)), dtype=dtype, device=param.device)
+    return like(torch.zeros_like(local_of(param), dtype=dtype), param)
+
+
+def checked_state(recipe: Recipe, leaf: Leaf) -> dict[str, Tensor]:
+    """The state with all that it needs, in its dtype, for the pure update. No tensor is read."""
+    param, dtype = leaf.param, recipe.state_dtype(leaf.param)
+    state = {name: x for name, x in leaf.state.items() if x is not None and name != MASTER}
+    if any(name not in _ENTRIES[recipe.cls] for name in state):
+        raise foreign_state(recipe.cls, leaf)
+    is_started = bool(state)
+    if recipe.needs_master(param) and MASTER in leaf.state:
+        state[MASTER] = leaf.state[MASTER]
+    for name in state_names(recipe, leaf.group, param):
+        if name in state:
+            check_shape(name, state[name], leaf)
+            state[name] = state[name] if name in _SCALARS else state[name].to(param.device, dtype)
+        elif is_started and name != MASTER and recipe.cls is not optim.SGD:
+            raise foreign_state(recipe.cls, leaf)
         else:
-            state[name] = spec.zeros()
+            state[name] = _zeros(name, recipe, leaf.group, param)
+            if is_started and name == "step":  # SGD has momentum from a step that was not counted.
+                state[name] = state[name] + 1
     return state
+
+
+def complete_state(recipe: Recipe, leaf: Leaf) -> None:
+    """Give the state the entries that it needs, or raise if it is another optimizer's.
+
+    It lacks some if it is from an earlier release, or if `hyper=` turns on what `opt.init` did not know of.
+    """
+    state = {name: x for name, x in leaf.state.items() if x is not None}
+    if not recipe.needs_master(leaf.param):
+        state.pop(MASTER, None)
+    if not state.keys() - {MASTER} <= _ENTRIES[recipe.cls].keys():
+        raise foreign_state(recipe.cls, leaf)
+    missing = [name for name in state_names(recipe, leaf.group, leaf.param) if name not in state]
+    added = {name: _zeros(name, recipe, leaf.group, leaf.param) for name in missing}
+    if added.keys() - {MASTER} and _is_started(state):
+        if recipe.cls is not optim.SGD:
+            raise foreign_state(recipe.cls, leaf)
+        if "step" in added:
+            added["step"] += 1
+    if added or len(state) < len(leaf.state):
+        leaf.state = state | added
+
+
+def _is_started(state: dict[str, Tensor]) -> bool:
+    counted = [state["step"]] if "step" in state else [x for name, x in state.items() if name != MASTER]
+    return any(local_of(x).any() for x in counted)
 
 
 def unstarted_leaves(recipe: Recipe, leaves: Sequence[Leaf]) -> list[Leaf]:
@@ -85,28 +144,26 @@ def is_like_param(name: str) -> bool:
     return name not in _SCALARS and name not in _FACTORS
 
 
-def fit_states(recipe: Recipe, leaves: Sequence[Leaf]) -> None:
-    """Give each state its parameter's dtype, device and strides, or raise if it is not that parameter's.
+def fit_state(recipe: Recipe, leaf: Leaf) -> None:
+    """Give the state its dtype and its parameter's device and strides, or raise if it has another shape.
 
     Fused kernels check neither shapes nor strides: they walk the memory of all their tensors in step.
     """
-    known = _ENTRIES[recipe.cls].keys()
-    names = [name for name in known if name not in _SCALARS]
-    for leaf in leaves:
-        param, state = leaf.param, leaf.state
-        if not state.keys() <= known:
-            raise foreign_state(recipe.cls, leaf)
-        shape, strides, dtype, device = param.shape, param.stride(), param.dtype, param.device
-        for name in names:
-            x = state.get(name)
-            if x is not None and not (
-                type(x) is Tensor
-                and x.shape == shape
-                and x.dtype is dtype
-                and x.device == device
-                and x.stride() == strides
-            ):
-                leaf.state = leaf.state | {name: _fitted(name, x, leaf)}
+    param, dtype = local_of(leaf.param), recipe.state_dtype(leaf.param)
+    for name, given in leaf.state.items():
+        if name in _SCALARS:
+            # `gs.distribute` moves a counter to its mesh.
+            fit = local_of(given).cpu() if is_distributed(given) else given
+        elif is_distributed(leaf.param) and is_like_param(name):
+            local = local_of(given)
+            fit = fitted(name, local, dataclasses.replace(leaf, param=param), dtype)
+            fit = given if fit is local else like(fit, leaf.param)
+        elif is_distributed(leaf.param) and is_distributed(given):  # Adafactor's factors are gathered.
+            fit = given.to(dtype)
+        else:
+            fit = fitted(name, given, leaf, dtype)
+        if fit is not given:
+            leaf.state = leaf.state | {name: fit}
 
 
 def place_counters(leaf: Leaf, on_device: bool) -> None:
@@ -163,7 +220,8 @@ def _shape_of(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _fitted(name: str, tensor: Tensor, leaf: Leaf) -> Tensor:
+def fitted(name: str, tensor: Tensor, leaf: Leaf, dtype: torch.dtype) -> Tensor:
+    """The state of this name in `dtype`, laid out as its parameter is."""
     if is_distributed(tensor):
         raise UsageError(
             f"The optimizer state of {leaf.path!r} is distributed, but the parameter is not. Pass both "
@@ -172,5 +230,5 @@ def _fitted(name: str, tensor: Tensor, leaf: Leaf) -> Tensor:
     check_shape(name, tensor, leaf)
     param = leaf.param
     if name in _FACTORS or tensor.is_sparse or tensor.stride() == Spec.of(param).strides:
-        return tensor.to(param.device, param.dtype)
-    return torch.empty_like(param).copy_(tensor)
+        return tensor.to(param.device, dtype)
+    return torch.empty_like(param, dtype=dtype).copy_(tensor)

@@ -1,6 +1,7 @@
 """Making a `DTensor` around a local shard, in a fraction of the time that `DTensor.from_local` takes."""
 
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,8 +18,20 @@ def new_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tu
 
 
 def dtensor_like(local: Tensor, leaf: Any) -> Tensor:
-    """The `DTensor` that holds `local`, with the shape, dtype and placements of `leaf`, and no graph."""
+    """The `DTensor` that holds `local`, with the shape and placements of `leaf`, and no graph."""
+    if local.dtype != leaf.dtype:
+        return new_dtensor(local, leaf.device_mesh, leaf.placements, tuple(leaf.shape))
     return _holding(local, leaf._spec)
+
+
+def shards_of(values: Iterable[Any]) -> list[Any]:
+    """The very tensor that each `DTensor` holds on this rank. Other values pass."""
+    return [getattr(value, "_local_tensor", value) for value in values]
+
+
+def specs_of(values: Iterable[Any]) -> list[object]:
+    """For each `DTensor`, a value that compares its mesh, placements and global shape; otherwise `None`."""
+    return [getattr(value, "_spec", None) for value in values]
 
 
 def _holding(local: Tensor, spec: Any) -> Tensor:

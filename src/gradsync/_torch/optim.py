@@ -6,6 +6,18 @@ import torch
 from torch import Tensor
 
 
+class Layouts:
+    """The types, dtypes, devices, shapes and strides of some tensors, and whether they require grad."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        self._guards = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def match(self, tensors: list[Tensor]) -> bool:
+        """Whether as many other tensors have the same. It is false if they include one tensor twice."""
+        return bool(self._guards.check(*tensors))
+
+
 def norm_each(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
     """`torch.linalg.vector_norm(tensor, order, dtype=dtype)` for each tensor."""
     return list(torch._foreach_norm(tensors, order, dtype))

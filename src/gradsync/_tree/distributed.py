@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
-from gradsync._torch.dtensor import dtensor_like, new_dtensor
+from gradsync._torch.dtensor import dtensor_like, new_dtensor, shards_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -72,11 +72,7 @@ def placement_of(leaf: Any, name: str = "A leaf") -> Placement | None:
 
 def local_of(leaf: Tensor) -> Tensor:
     """This rank's part of a distributed leaf, in the same memory and with no graph. Other leaves pass."""
-    if not is_distributed(leaf):
-        return leaf
-    with torch.no_grad():
-        local: Tensor = leaf.to_local()  # type: ignore[attr-defined]
-    return local.detach()
+    return shards_of([leaf])[0].detach() if is_distributed(leaf) else leaf
 
 
 def whole_of(leaf: Tensor) -> Tensor:
@@ -85,7 +81,7 @@ def whole_of(leaf: Tensor) -> Tensor:
 
 
 def like(local: Tensor, leaf: Tensor) -> Tensor:
-    """The inverse of `local_of`: `local`, which has the dtype of `leaf`, placed as `leaf` is."""
+    """The inverse of `local_of`: `local`, placed as `leaf` is."""
     return dtensor_like(local, leaf) if is_distributed(leaf) else local
 
 

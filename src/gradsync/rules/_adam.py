@@ -26,6 +26,6 @@ def adam_step(
     """
     before: Tree = ({name: numbers[name] for name in slopes}, dict(slopes), adam_init(slopes) | state)
     tensors = optree.tree_map(lambda x: torch.tensor(float(x), dtype=torch.float64, device="cpu"), before)
-    after: Tree = optimizer(torch.optim.Adam, groups=None, **hyper).step(*tensors)
+    after: Tree = optimizer(torch.optim.Adam, groups=None, precise=True, **hyper).step(*tensors)
     after = optree.tree_map(float, after)
     return {**numbers, **after[0]}, after[1]
