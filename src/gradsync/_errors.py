@@ -30,7 +30,7 @@ class RankLostError(GradSyncError):
 
 
 class GradSyncWarning(UserWarning):
-    """Something is probably wrong, though a correct program might do it on purpose. It names the fix."""
+    """Something makes the program slower than it need be. The results are right all the same."""
 
 
 def warn(message: str) -> None:
@@ -39,6 +39,12 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GradSyncWarning, stacklevel=level)
+
+
+class Quoted(str):
+    """A name that is already quoted, so `listing` adds no quotes."""
+
+    __repr__ = str.__str__
 
 
 def listing(names: Iterable[object], limit: int = 8) -> str:

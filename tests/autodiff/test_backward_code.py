@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.utils.checkpoint
 from torch import nn
 
 import gradsync as gs
@@ -48,11 +47,11 @@ def test_hooks_when_the_tree_holds_the_parameters_themselves_and_outside_a_trans
         assert params["bias"].grad == total
 
 
-def test_a_post_accumulate_hook_is_told(engine):
+def test_a_post_accumulate_hook_is_an_error(engine):
     model = nn.Linear(1, 1)
     model.bias.register_post_accumulate_grad_hook(print)
     params, apply = gs.functional(model)
-    with pytest.warns(gs.GradSyncWarning, match="'bias'.*will not run"):
+    with refused("'bias'", "would not run", "the module itself"):
         gs.grad(lambda p: apply(p, torch.ones(1)), engine=engine)(params)
 
 
@@ -77,20 +76,12 @@ def routed(p):
 ROUTED = {"w": torch.ones(2), "router": torch.ones(2)}
 
 
-def test_an_injected_gradient_is_right_in_one_pass_and_told_otherwise(engine):
+def test_an_injected_gradient_is_right_in_one_pass_and_an_error_otherwise(engine):
     assert gs.grad(routed, engine=engine)(ROUTED)["router"].tolist() == [2, 2]
-    with pytest.warns(gs.GradSyncWarning, match="SideLoss.*each of the backward passes"):
+    with refused("SideLoss", "each of the backward passes"):
         gs.value_and_jacobian(routed, engine=engine)(ROUTED)
-    with pytest.warns(gs.GradSyncWarning, match="SideLoss.*loss scale"):
+    with refused("SideLoss", "loss scale"):
         gs.grad(routed, loss_scale=gs.LossScale(), engine=engine)(ROUTED)
-
-
-def test_an_injected_gradient_is_told_under_a_checkpoint():
-    def loss(p):
-        return torch.utils.checkpoint.checkpoint(routed, p, use_reentrant=False)
-
-    with pytest.warns(gs.GradSyncWarning, match="SideLoss.*loss scale"):
-        gs.grad(loss, loss_scale=8)(ROUTED)
 
 
 def test_an_ordinary_function_is_not_taken_for_one_that_injects(engine):
@@ -106,13 +97,12 @@ def test_an_ordinary_function_is_not_taken_for_one_that_injects(engine):
     assert gs.value_and_jacobian(losses, engine=engine)(torch.ones(1))[1].combine([1, 1]) == -2
 
 
-@pytest.mark.parametrize("input_requires_grad", [False, True])
-def test_a_reversible_layer_with_no_parameter_before_it_is_told(engine, input_requires_grad):
+@pytest.mark.parametrize("engine", ["auto", "autograd"])
+def test_a_reversible_layer_with_no_parameter_before_it_is_an_error(engine):
     params, apply = gs.functional(two_layers())
     step = gs.grad(lambda p, x: apply.call(p, lambda m: m[1](Reentrant.apply(x, m[0]))).sum(), engine=engine)
-    is_run = input_requires_grad and engine != "func"
-    with refused("'0.") if is_run else pytest.warns(gs.GradSyncWarning, match="hides '0."):
-        step(params, randn(4, 3).requires_grad_(input_requires_grad))
+    with refused("'0.", "the module itself"):
+        step(params, randn(4, 3).requires_grad_())
 
 
 def test_a_function_that_is_given_an_unused_parameter_hides_nothing(engine):

@@ -4,7 +4,6 @@ import concurrent.futures
 import gc
 import queue
 import random
-import threading
 import types
 import weakref
 
@@ -71,16 +70,14 @@ def test_the_default_gives_plain_autograds_gradient(fn):
         assert_exact(step(params["w"]), plain_grad(lambda p: fn(p["w"]), params)["w"])
 
 
-def test_the_choice_is_remembered_and_explained():
-    runs = threading.Semaphore(0)
-
+def test_the_choice_is_remembered_and_explained(capsys):
     def fn(w):
-        runs.release()
+        print("run")
         return needs_autograd(w)
 
     for _ in range(3):
         gs.grad(fn)(torch.ones(()))
-    assert sum(iter(lambda: runs.acquire(blocking=False), False)) == 4
+    assert capsys.readouterr().out.split() == ["run"] * 4
     assert "autograd, since torch.func refuses `requires_grad_()`" in str(gs.grad(fn).explain(torch.ones(())))
     assert "Engine: func" in str(gs.grad(lambda w: w.sin()).explain(torch.ones(())))
 
@@ -133,32 +130,60 @@ def test_what_the_first_run_left_in_closures_and_modules_is_undone():
     assert (count, total.tolist()) == (1, [1, 1])
 
 
-def test_what_cannot_be_undone_is_told():
-    batches = iter([1.0, 2.0])
-    with pytest.warns(gs.GradSyncWarning, match="second time.*iterator"):
-        gs.grad(lambda w: needs_autograd(w * next(batches)))(torch.ones(()))
+def test_a_function_that_cannot_be_undone_runs_once():
+    batches, pending = iter([1.0, 2.0]), queue.SimpleQueue()
+    assert gs.grad(lambda w: needs_autograd(w * next(batches)))(torch.ones(())) == 1
+    pending.put(3.0), pending.put(4.0)
+    assert gs.grad(lambda w: needs_autograd(w * pending.get()))(torch.ones(())) == 3
 
     kept = []
     step = gs.grad(lambda w, late: (kept.append(2 * w), needs_autograd(w) if late else w)[1])
+    assert [step(torch.ones(()), late) for late in (False, True)] == [1, 1]
+    assert len(kept) == 2
+    assert "since fn changes a list" in str(step.explain(torch.ones(()), False))
+
+
+@pytest.mark.parametrize("effect", ["list", "foreach", "random"])
+def test_a_late_refusal_after_a_late_effect_is_an_error(effect):
+    kept, total = [], torch.zeros(())
+
+    def fn(w, is_late):
+        if is_late and effect == "list":
+            kept.append(1)
+        elif is_late:
+            torch._foreach_add_([total], 1) if effect == "foreach" else random.random()
+        return needs_autograd(w) if is_late else w
+
+    step = gs.grad(
+        fn, weights={"loss": 1}, unused={"list": None, "foreach": "none", "random": "zeros"}[effect]
+    )
     step(torch.ones(()), False)
-    with pytest.warns(gs.GradSyncWarning, match="second time.*stored twice"):
+    with refused("cannot be run again", 'engine="autograd"'):
         step(torch.ones(()), True)
 
 
-def test_the_users_own_error_is_not_retried_and_a_failure_is_not_remembered():
-    failures = threading.Semaphore(1)
-
+def test_the_users_own_error_passes_and_a_failure_is_not_remembered():
     def fn(w, size):
-        if failures.acquire(blocking=False):
+        if not size:
             raise RuntimeError("bad batch")
         return w @ torch.ones(size)
 
     step = gs.grad(fn)
     with pytest.raises(RuntimeError, match="bad batch"):
-        step(torch.ones(2), 2)
+        step(torch.ones(2), 0)
     with pytest.raises(RuntimeError, match="inconsistent tensor size"):
         step(torch.ones(2), 3)
     assert "Engine: func" in str(step.explain(torch.ones(2), 2))
+
+
+def test_a_worker_that_already_runs_gets_its_gradient():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        step = gs.grad(lambda w: w.sum() + pool.submit(lambda: (w * 2).sum()).result())
+        hidden = types.ModuleType("hidden")  # No search looks into a Python module.
+        hidden.pool = pool
+        unseen = gs.grad(lambda w: w.sum() + hidden.pool.submit(lambda: (w * 2).sum()).result())
+        assert [each(torch.ones(())) for each in (step, step, unseen, unseen)] == [3] * 4
 
 
 @pytest.mark.parametrize("inner", ["auto", "autograd"])
@@ -218,12 +243,12 @@ def test_apply_on_a_thread_that_was_already_running():
             gs.grad(loss, engine="func")(params)
 
 
-def test_a_tag_on_a_worker_thread_is_told(engine):
+def test_a_tag_on_a_worker_thread_is_an_error(engine):
     def loss(w):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return gs.tag(w, "t") * w * pool.submit(gs.tag, w, "t").result()
 
-    with pytest.warns(gs.GradSyncWarning, match="started a thread.*'t'"):
+    with refused("'t'", "worker thread"):
         gs.grad(loss, stop={"loss": "t"}, engine=engine)(torch.ones(()))
 
 
@@ -309,7 +334,7 @@ def test_after_a_fallback_a_direct_call_is_still_an_error_on_every_call():
         step(params, True)
 
 
-def test_an_iterator_on_an_object_is_told_only_if_fn_names_it():
+def test_an_iterator_on_an_object_is_read_once():
     class Trainer:
         def __init__(self):
             self.batches = iter([1.0, 2.0])
@@ -321,5 +346,4 @@ def test_an_iterator_on_an_object_is_told_only_if_fn_names_it():
             return needs_autograd(w * next(self.batches))
 
     assert gs.grad(Trainer().given)(torch.ones(()), 3.0) == 3
-    with pytest.warns(gs.GradSyncWarning, match="iterator"):
-        gs.grad(Trainer().fetching)(torch.ones(()))
+    assert gs.grad(Trainer().fetching)(torch.ones(())) == 1

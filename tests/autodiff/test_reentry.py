@@ -87,8 +87,7 @@ def test_a_backward_that_reads_the_module_sees_the_given_parameters_or_raises():
     def loss(p):
         return apply.call(p, lambda m: Product.apply(m[0](x), m[1])).sum()
 
-    with pytest.warns(gs.GradSyncWarning, match="hides '1.bias'"):
-        assert_exact(gs.grad(loss)(moved)["0.bias"], moved["1.weight"].sum(0))
+    assert_exact(gs.grad(loss)(moved)["0.bias"], moved["1.weight"].sum(0))
     assert_exact(gs.grad(loss, engine="autograd")(moved)["0.bias"], moved["1.weight"].sum(0))
     with refused("'1.weight'", 'engine="autograd"'):
         gs.grad(loss, engine="func")(moved)

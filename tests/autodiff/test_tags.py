@@ -90,11 +90,26 @@ def test_a_tag_under_vmap():
     assert gs.grad(fn, stop={1: "t"})(torch.tensor(3.0)) == 12 + 6
 
 
-def test_a_missing_tag_warns_once(engine):
+def test_a_tag_that_was_never_produced_is_an_error(engine):
     step = gs.grad(lambda w: gs.tag(w, "a_ij"), stop={"loss": "aij"}, engine=engine)
-    with pytest.warns(UserWarning, match="'aij'.*Did you mean 'a_ij'") as caught:
-        assert [step(torch.ones(())) for _ in range(3)] == [1, 1, 1]
-    assert [warning.filename for warning in caught] == [__file__]
+    for _ in range(2):
+        with refused("'aij'", "Did you mean 'a_ij'"):
+            step(torch.ones(()))
+
+
+def test_a_tag_that_some_rank_has_produced_once_is_no_error(ranks):
+    def losses(w, is_tagged, is_stopping):
+        y = (gs.tag(w, "t") if is_tagged else w) * w
+        return {"a": y, "b": y if is_stopping else None}
+
+    def work(world):
+        step, w = gs.grad(losses, stop={"b": "t"}), torch.ones(())
+        found = [step(w, False, False)]
+        with refused("'t'", "any rank"):
+            step(w, False, world.rank == 0)
+        return [*found, step(w, world.rank == 1, True), step(w, False, True)]
+
+    assert ranks(2, work) == [[2, 3.5, 4]] * 2
 
 
 @pytest.mark.parametrize(

@@ -226,6 +226,7 @@ def test_a_save_that_would_keep_only_some_rows_is_refused(ranks, tmp_path, has_m
         gs.assign_grads(model, grads)
         torch_opt.step()
         stepped, state = opt.step(params, grads, opt.init(params))
+        gs.assign_params(model, stepped)
         for sharded in (model, model.state_dict(), params, grads, stepped, state, torch_opt.state_dict()):
             with refused("gs.save", "gs.replicate"):
                 torch.save(copy.deepcopy(sharded), io.BytesIO())

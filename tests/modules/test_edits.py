@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -51,14 +52,16 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-@pytest.mark.parametrize("is_functional", [False, True])
-def test_an_edit_is_told_until_functional_is_called_again(engine, edit, is_functional):
+@pytest.mark.parametrize("donate", [False, True])
+def test_an_edit_is_an_error_until_functional_is_called_again(engine, edit, donate):
     model = make_model()
     params, apply = gs.functional(model)
     step = gradient(apply, engine)
-    params = sgd_step(params, step(params), donate=not is_functional)
+    params = sgd_step(params, step(params), donate)
+    if not donate:
+        gs.assign_params(model, params)
     edit(model)
-    with pytest.raises((gs.UsageError, gs.GradSyncWarning), match=r"`gs\.functional` again"):
+    with refused("`gs.functional` again"):
         step(params)
     model(X).square().mean().backward()
     assert_exact(step(gs.functional(model)[0]), module_grads(model))
@@ -73,99 +76,118 @@ def test_a_new_layer_without_parameters_is_followed(engine):
     assert_exact(gradient(apply, engine)(params), module_grads(model))
 
 
-@pytest.mark.parametrize("how", ["cast", "copy", "other values"])
-def test_gradients_from_a_tree_that_cannot_follow_the_optimizer_are_told(how):
+@pytest.mark.parametrize("how", ["new memory", "copy", "other values"])
+def test_gradients_from_a_tree_that_cannot_follow_the_optimizer_are_an_error(how):
     model = make_model()
     params, apply = gs.functional(model)
     if how == "copy":
         params = gs.broadcast(params)
-        train_module(model, gradient(apply)(params))
-    elif how == "cast":
+    elif how == "new memory":
         model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     else:
         gs.assign_params(model, halved(model))
-    grads = gradient(apply)(params)
-    with pytest.warns(gs.GradSyncWarning, match="does not share memory"):
-        gs.assign_grads(model, grads)
+    train_module(model, gradient(apply)(params))
+    with refused("the loss would never fall", "pass the module"):
+        train_module(model, gradient(apply)(params))
 
 
-def test_freezing_and_unfreezing():
+def test_freezing_and_unfreezing_are_errors():
     model = make_model()
     model[2].bias.requires_grad_(False)
     params, apply = gs.functional(model)
     model[0].requires_grad_(False)
-    train_module(model, gradient(apply)(params))
-    assert [x.grad is None for x in model.parameters()] == [True, True, False, True]
-    with pytest.warns(gs.GradSyncWarning, match="'0.weight'.*keeps training"):
-        sgd_step(params, gradient(apply)(params))
+    with refused("'0.weight'", "was frozen", "pass the module"):
+        gradient(apply)(params)
+    gs.grad(lambda x: apply(params, x).sum())(X)  # A frozen critic is not differentiated.
     model.requires_grad_(True)
-    with pytest.warns(gs.GradSyncWarning, match="'2.bias' was added or unfrozen"):
+    with refused("'2.bias' was added or unfrozen"):
         gradient(apply)(params)
 
-
-def test_freezing_around_a_step_or_inside_a_loss_acts_as_in_torch():
-    def adversarial(model, call):
+    def adversarial(p):
+        honest = apply(p, X).sum()
         model[2].requires_grad_(False)
-        fooled = call(X).sum()
-        model[2].requires_grad_(True)
-        return fooled + call(X).square().sum()
+        return honest + apply(p, X).sum()
 
+    with refused("'2.weight'", "was frozen"):
+        gs.grad(adversarial)(gs.functional(model)[0])
+    with refused("are frozen"):
+        gs.assign_grads(model.requires_grad_(False), params)
+
+
+READS = {
+    "forward": lambda model: model.eval()(X),
+    "state_dict": lambda model: model.state_dict(),
+    "deepcopy": copy.deepcopy,
+    "pickle": pickle.dumps,
+    "functional": gs.functional,
+    "data": lambda model: model[2].weight.data.clamp_(-0.01, 0.01),
+    "cast": lambda model: model.float(),
+    "vector": lambda model: parameters_to_vector(model.parameters()),
+    "loss": lambda model: gs.grad(lambda x: model(x).sum())(X),
+    "passed": lambda model: gs.grad(lambda model: model(X).sum())(model),
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize("start", ["shared", "copy", "donated copy"])
+def test_a_module_that_was_left_behind_cannot_be_read_until_it_is_filled(read, start):
     model = make_model()
-    twin, (params, apply) = copy.deepcopy(model), gs.functional(model)
-    adversarial(twin, twin).backward()
-    step = gs.grad(lambda p: adversarial(model, lambda x: apply(p, x)))
-    for _ in range(3):
-        assert_exact(step(params), module_grads(twin))
+    (first, apply), own = gs.functional(model), list(model.parameters())
+    params, before = first if start == "shared" else copy.deepcopy(first), model(X)
+    for _ in range(2):
+        params = sgd_step(params, gradient(apply)(params), donate=start == "donated copy")
+        with refused("gs.assign_params"):
+            read(model)
+        assert_exact(apply(first, X), before)
+        gs.assign_params(model, params)
+        assert_exact(model(X), apply(params, X))
+        if start == "donated copy":  # The module now shares the memory that is written in place.
+            break
+    assert all(type(x) is nn.Parameter and x is y for x, y in zip(model.parameters(), own, strict=True))
+    read(model)
 
+
+def test_a_module_that_was_left_behind_frees_its_memory_and_keeps_its_description():
     model = make_model()
     params, apply = gs.functional(model)
-    model[2].requires_grad_(False)
-    grads = gradient(apply)(params)
-    gs.assign_grads(model.requires_grad_(True), grads)
-    assert [x.grad is None for x in model.parameters()] == [False, False, True, True]
+    memory = weakref.ref(model[0].weight.untyped_storage())
+    params = sgd_step(params, gradient(apply)(params))
+    assert memory() is None
+    weight = model.train().eval()[0].weight
+    assert (weight.shape, weight.dtype, weight.device.type, weight.numel()) == ((4, 3), X.dtype, "cpu", 12)
+    assert "gs.assign_params" in repr(weight)
+    assert "Linear" in repr(model)
+    for duplicate in (copy.deepcopy(apply), pickle.loads(pickle.dumps(apply))):
+        assert_exact(gradient(duplicate)(params), gradient(apply)(params))
+        with refused("gs.assign_params"):
+            duplicate._module(X)
 
 
-@pytest.mark.parametrize("is_toggled", [False, True])
-@pytest.mark.parametrize("update", ["optimizer", "assigned", "donated"])
-def test_a_loss_that_calls_a_module_that_was_left_behind(engine, is_toggled, update):
-    critic = nn.Linear(1, 1, bias=False)
-    nn.init.ones_(critic.weight)
-    params, apply = gs.functional(critic)
-    direct = gs.grad(lambda fake: critic(fake), engine=engine)
-    assert direct(torch.ones(1)) == 1
-    params = sgd_step(params, {"weight": torch.full((1, 1), 30.0)}, donate=update == "donated")
-    critic.requires_grad_(not is_toggled)
-    assert gs.grad(lambda fake: apply(params, fake), engine=engine)(torch.ones(1)) == -2
-    if update == "assigned":
-        gs.assign_params(critic, params)
-    if update == "optimizer":
-        with pytest.warns(gs.GradSyncWarning, match="'weight' directly from a module"):
-            direct(torch.ones(1))
-    else:
-        assert direct(torch.ones(1)) == -2
+def test_a_parameter_that_did_not_move_stays_and_a_donated_step_updates_the_module():
+    model = make_model()
+    params, apply = gs.functional(model)
+    params = sgd_step(params, gradient(apply)(params), donate=True)
+    assert_exact(model(X), apply(params, X))
+    sgd_step(params, gradient(apply)(params) | {"0.weight": None, "0.bias": None})
+    assert_exact(model[0](X), X @ params["0.weight"].T + params["0.bias"])
+    with refused("'2.weight'"):
+        model(X)
 
 
-def test_a_module_that_was_left_behind_by_a_handwritten_update():
-    critic = nn.Linear(1, 1)
-    params, apply = gs.functional(critic)
-    gs.grad(lambda p: apply(p, torch.ones(1)))({name: x - 1 for name, x in params.items()})
-    with pytest.warns(gs.GradSyncWarning, match="directly from a module"):
-        gs.grad(lambda fake: critic(fake))(torch.ones(1))
-
-
-def test_loading_into_a_module_that_was_left_behind_is_told():
+def test_loading_fills_a_module_that_was_left_behind():
     model = make_model()
     params, apply = gs.functional(model)
     params = sgd_step(params, gradient(apply)(params))
     model.load_state_dict(params)
+    assert_exact(model(X), apply(params, X))
     params = sgd_step(params, gradient(apply)(params))
-    model.load_state_dict(halved(model))
-    with pytest.warns(gs.GradSyncWarning, match="has no effect"):
+    model.load_state_dict({name: x / 2 for name, x in params.items()})
+    with refused("changed after gs.functional"):
         gradient(apply)(params)
 
 
-def test_correct_programs_get_no_warning(engine):
-    """A reference model, SAM, casts and sampling, on both routes. The suite makes errors of warnings."""
+def test_correct_programs_get_no_error(engine):
+    """A reference model, SAM, casts and sampling, on both routes."""
     for is_functional in (False, True):
         model = make_model()
         params, apply = gs.functional(model)
@@ -266,27 +288,17 @@ def test_assign_grads_sees_other_memory_though_apply_does_not_run_as_in_a_compil
     params, apply = gs.functional(model)
     grads = gradient(apply)(params)
     EDITS["vector"](model)
-    with pytest.warns(gs.GradSyncWarning, match="does not share memory"):
+    with refused("changed after gs.functional"):
         gs.assign_grads(model, grads)
 
 
-def test_clipping_a_module_that_was_left_behind_through_data_is_told(engine):
-    model = make_model()
-    params, apply = gs.functional(model)
-    step = gradient(apply, engine)
-    params = sgd_step(params, step(params))
-    model[2].weight.data.clamp_(-0.01, 0.01)
-    with pytest.warns(gs.GradSyncWarning, match="'2.weight' changed .* has no effect"):
-        step(params)
-
-
 @pytest.mark.parametrize("is_trainable", [False, True])
-def test_parameters_that_are_tied_only_by_their_memory_are_told(is_trainable):
+def test_parameters_that_are_tied_only_by_their_memory_are_an_error(is_trainable):
     model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3)).double()
     model[1].weight = nn.Parameter(model[0].weight.T, is_trainable)
     params, apply = gs.functional(model)
     train_module(model, gradient(apply)(params))
-    with pytest.warns(gs.GradSyncWarning, match="'0.weight' and '1.weight' .* come untied"):
+    with refused("'0.weight' and '1.weight'", "come untied"):
         sgd_step(params, gradient(apply)(params))
 
 
@@ -301,8 +313,9 @@ def test_parameters_side_by_side_in_one_block_are_not_tied():
 
 
 @pytest.mark.parametrize("is_synced", [False, True])
-def test_statistics_that_are_loaded_after_the_state_has_moved_on_are_told(engine, is_synced):
+def test_buffers_are_left_behind_once_their_state_has_changed(engine, is_synced):
     model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double()
+    model.register_buffer("constant", torch.ones(2))
     params, state, apply = gs.functional_with_state(gs.sync_batchnorm(model) if is_synced else model)
     saved = copy.deepcopy(model.state_dict())
 
@@ -311,15 +324,15 @@ def test_statistics_that_are_loaded_after_the_state_has_moved_on_are_told(engine
         return y.sin().sum(), state
 
     step = gs.grad(loss, has_state=True, engine=engine)
-    model.load_state_dict(halved(model))  # The first state still shares the module's memory.
+    step.explain(params, state)
+    model.eval()
+    step(params, state)
+    assert_exact(model.train().state_dict(), saved)
     for _ in range(2):
         grads, state = step(params, state)
+        for name in ("running_mean", "running_var", "num_batches_tracked"):
+            with refused(name, "gs.assign_params(model, params, state)"):
+                getattr(model[1], name).clone()
+        assert model.constant.sum() == 2
         gs.assign_grads(model, grads, state)
-        model.load_state_dict(copy.deepcopy(model.state_dict()))
-        step(params, state)
-        model(X + 1)  # Sampling in train mode is no edit.
-    step(params, state)
-    if not is_synced:
-        model.load_state_dict(saved)
-        with pytest.warns(gs.GradSyncWarning, match="'1.running_mean' changed .* new `state`"):
-            step(params, state)
+        assert_exact(dict(model.named_buffers()), state)

@@ -112,7 +112,7 @@ NORMS = {
 def test_state_over_several_forwards_and_inside_a_derivative(engine, make):
     model, (real, fake) = make().double(), randn(2, 5, 3)
     untouched, (params, state, apply) = copy.deepcopy(model), gs.functional_with_state(model)
-    params, twin = moved(model, params)
+    first_params, first_state, (params, twin) = params, state, moved(model, params)
 
     def fn(p, state):
         first, state = apply(p, state, real)
@@ -128,6 +128,7 @@ def test_state_over_several_forwards_and_inside_a_derivative(engine, make):
         x = (real + fake).requires_grad_()
         (torch.autograd.grad(twin(x).sum(), x, create_graph=True)[0].square().sum() / 10).backward()
         assert_exact((grads, state), (module_grads(twin), dict(twin.named_buffers())))
+    gs.assign_params(model, first_params, first_state)
     assert_same_bits([copy.deepcopy(model).state_dict(), untouched.state_dict()])
 
 

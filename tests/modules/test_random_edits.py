@@ -1,8 +1,7 @@
-"""Random sequences of edits and idioms, on each route, give plain torch's result or a gradsync message."""
+"""Random sequences of edits and idioms, on each route, give plain torch's result or a gradsync error."""
 
 import copy
 import random
-import warnings
 
 import pytest
 import torch
@@ -127,6 +126,12 @@ class AssignGrads(Plain):
         gs.assign_grads(self.model, self.grads(x))
 
 
+class Passed(Plain):
+    def step(self, x):
+        opt = gs.optimizer(torch.optim.SGD, lr=RATE)
+        opt.step(self.model, gs.grad(lambda model, x: model(x))(self.model, x), opt.init(self.model))
+
+
 class Functional(AssignGrads):
     def step(self, x):
         opt = gs.optimizer(torch.optim.SGD, lr=RATE)
@@ -159,19 +164,17 @@ def train(route, seed):
     return run.model.state_dict()
 
 
-@pytest.mark.parametrize("route", [SyncGrads, AssignGrads, Functional])
+@pytest.mark.parametrize("route", [SyncGrads, Passed, AssignGrads, Functional])
 @pytest.mark.parametrize("seeds", [range(0, 80, 2), range(1, 160, 2)], ids=["careful", "careless"])
-def test_plain_torchs_result_or_a_message(route, seeds):
+def test_plain_torchs_result_or_an_error(route, seeds):
     for seed in seeds:
         expected = train(Plain, seed)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", gs.GradSyncWarning)
-            try:
-                found = train(route, seed)
-            except (gs.GradSyncError, gs.GradSyncWarning):
-                if seed % 2 == 0:
-                    raise
-                continue
+        try:
+            found = train(route, seed)
+        except gs.GradSyncError:
+            if seed % 2 == 0 or route in (SyncGrads, Passed):
+                raise
+            continue
         try:
             assert_exact(found, expected)
         except AssertionError as error:

@@ -27,7 +27,7 @@ def train(model, params, apply):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_params_from_before_the_module_was_replaced_draw_a_warning_and_new_ones_train(ranks, change):
+def test_params_from_before_the_module_was_replaced_are_an_error_and_new_ones_train(ranks, change):
     def on_rank(world):
         before, after = CHANGES[change]
 
@@ -41,13 +41,14 @@ def test_params_from_before_the_module_was_replaced_draw_a_warning_and_new_ones_
             after(model)
             return model, params, apply
 
-        with pytest.warns(gs.GradSyncWarning, match="new parameters after gs.functional"):
+        with pytest.raises(gs.UsageError, match=r"`gs\.functional` again"):
             train(*changed())
         plain = start()
         expected = train(plain, *gs.functional(plain))
         model, _, _ = changed()
         assert_close(train(model, *gs.functional(model)), expected)
         model, _, apply = changed()
+        gs.functional(model)
         assert_close(train(model, dict(model.named_parameters()), apply), expected)
 
     ranks(2, on_rank)

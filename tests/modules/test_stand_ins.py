@@ -71,11 +71,13 @@ def test_a_compiled_submodule_is_not_compiled_again_on_every_step():
     step = gs.grad(lambda p: apply.call(p, lambda m: m(X)).sum(), engine="autograd")
     for _ in range(6):
         assert_exact(step(params), {"_orig_mod.0.weight": X.sum(0, keepdim=True)})
-    assert 1 <= len(graphs) <= 2  # A watched run has a graph of its own.
+    assert len(graphs) == 1
 
 
-def test_a_compiled_step_that_asks_for_parameters_is_told():
-    params, apply = gs.functional(Branching(None).double())
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_step_that_asks_for_parameters_finds_them():
+    model = Branching(None).double()
+    del model.rnn
+    params, apply = gs.functional(model)
     step = gs.grad(lambda p: apply.call(p, lambda m: m.shifted(X)).sum(), compile=True)
-    with pytest.raises(gs.GradSyncWarning, match="isinstance"):  # The suite makes errors of warnings.
-        step(params)
+    assert_exact(step(params)["shift"], (X + 1).cos().sum(0))

@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 
 import pytest
 import torch
@@ -78,19 +77,26 @@ def test_assigning_to_data_under_torch_func_is_an_error_and_no_crash():
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_teacher_that_is_not_frozen_is_told(engine, write):
-    params, apply = gs.functional(Momentum(write).requires_grad_())
-    with pytest.raises((gs.UsageError, gs.GradSyncWarning), match=r"'teacher\.|`\.data`"):
-        gs.grad(apply, engine=engine)(params, randn(4, 3))
+def test_a_teacher_that_is_not_frozen_is_right_or_an_error(engine, write):
+    model, x = Momentum(write).requires_grad_(), randn(4, 3)
+    twin, passed, (params, apply) = copy.deepcopy(model), copy.deepcopy(model), gs.functional(model)
+    twin(x).backward()
+    if engine != "func":
+        assert_exact(gs.grad(lambda model: model(x), engine=engine)(passed), module_grads(twin))
+    if write is through_data and engine != "func":
+        assert_exact(gs.grad(apply, engine=engine)(params, x), module_grads(twin))
+    elif write is not through_data:
+        with pytest.raises(gs.UsageError, match=r"'teacher\.|`\.data`"):
+            gs.grad(apply, engine=engine)(params, x)
 
 
-def test_a_parameter_that_forward_assigns_is_told(engine):
+def test_a_parameter_that_forward_assigns_is_an_error(engine):
     def forward(m):
         m.bias = nn.Parameter(torch.ones(1), requires_grad=False)
         return m(torch.ones(1))
 
     params, apply = gs.functional(nn.Linear(1, 1))
-    with pytest.warns(gs.GradSyncWarning, match="assigns the parameter 'bias'"):
+    with refused("assigns the parameter 'bias'"):
         gs.grad(lambda p: apply.call(p, forward), engine=engine)(params)
 
 
@@ -110,44 +116,28 @@ def reduced_by_torch(x):
     return x / 2
 
 
-def warnings_of(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return [str(warning.message) for warning in caught]
-
-
 @pytest.mark.parametrize("write", WRITES)
-def test_a_frozen_codebook_is_told_unless_its_update_is_synced(ranks, write):
+def test_a_frozen_codebook_is_an_error_unless_its_update_is_synced(ranks, write):
     x = randn(4, 3)
 
-    def work(world, reduce, engine):
-        params, apply = gs.functional(Codebook(write, reduce))
-        return warnings_of(lambda: [gs.grad(apply, engine=engine)(params, gs.shard(x)) for _ in range(3)])
+    def work(world, is_passed):
+        def run(reduce):
+            torch.manual_seed(0)
+            model = Codebook(write, reduce)
+            params, apply = (model, lambda model, x: model(x)) if is_passed else gs.functional(model)
+            for _ in range(3):
+                gs.grad(apply)(params, gs.shard(x))
+            return model.codes.data
 
-    for engine in ("auto", "autograd"):
-        for [message] in ranks(2, work, torch.clone, engine):
-            assert "'codes'" in message
-            assert "drift" in message
-    assert ranks(2, work, gs.all_mean, "auto") == ranks(2, work, reduced_by_torch, "auto") == [[], []]
+        with pytest.raises(gs.ReplicaError, match=r"'codes'.*reduce_state"):
+            run(torch.clone)
+        return [run(gs.all_mean), run(reduced_by_torch)]
 
-
-def test_a_fallback_tells_of_a_captured_tensor_that_drifts_but_not_of_the_batch(ranks):
-    def work(world):
-        centre = torch.zeros(3)
-
-        def centring(w, x):
-            centre.lerp_(x.mean(0), 0.1)
-            return ((x - centre) @ w).sum()
-
-        def augmenting(w, x):
-            return (x.add_(torch.rand(3)).div_(2) @ w).sum()
-
-        fns = centring, augmenting
-        return [warnings_of(lambda fn=fn: gs.grad(fn)(torch.ones(3), torch.ones(2, 3))) for fn in fns]
-
-    for [message], others in ranks(2, work):
-        assert ("drift" in message, others) == (True, [])
+    torch.manual_seed(0)
+    expected = Codebook(write, torch.clone)
+    for _ in range(3):
+        expected(x)
+    assert_exact(ranks(2, work, False) + ranks(2, work, True), [[expected.codes.data] * 2] * 4)
 
 
 def test_a_recurrent_layer_that_moves_its_weights_leaves_the_tree_in_place(engine, monkeypatch):
@@ -214,6 +204,7 @@ def test_checkpoints_copy_only_the_buffers_that_change(engine):
         step = gs.grad(
             lambda p, s: apply.call(p, s, lambda m: forward(m, checkpoint)), has_state=True, engine=engine
         )
+        step(params, state)  # A first call compares the buffers' values.
         with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
             grads, _ = step(params, state)
         return grads, sum(max(0, event.self_cpu_memory_usage) for event in profile.events())

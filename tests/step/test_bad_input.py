@@ -94,8 +94,6 @@ def test_losses(engine, fn, words):
 @pytest.mark.parametrize(
     ("params", "words"),
     [
-        (nn.Linear(2, 2), ["Linear module", "gs.functional"]),
-        ({"critic": nn.Linear(2, 2), "w": torch.ones(1)}, ["'critic'", "gs.functional"]),
         (Unregistered(torch.ones(2)), ["Unregistered", "register"]),
         (nn.Linear(2, 2).parameters(), ["generator", "dict"]),
         ({"a": torch.ones(1), "b": torch.ones(1, device="meta")}, ["'a' is on cpu", "'b' is on meta"]),
@@ -110,7 +108,7 @@ def test_parameters(params, words):
 
 
 def test_a_module_in_place_of_the_function():
-    with refused("Linear", "gs.functional"):
+    with refused("Linear", "def loss(model, batch)"):
         gs.grad(nn.Linear(2, 2))
 
 

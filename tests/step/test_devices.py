@@ -1,5 +1,7 @@
 """The GPU path: on meta tensors, where any host read or stray CPU tensor raises, and on CUDA."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import gradsync as gs
 from gradsync._tree import scalars
-from tests.reference import assert_exact, assert_same_bits, counting, randn
+from tests.reference import assert_exact, assert_same_bits, counting, randn, refused
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -102,11 +104,10 @@ def test_a_float32_step_makes_no_float64_and_no_blocking_copy(engine, place, opt
 
 
 @pytest.mark.parametrize("size", [127, 128])
-def test_a_bfloat16_wire_is_warned_of_on_many_ranks(size, recwarn):
+def test_a_bfloat16_wire_is_refused_on_many_ranks(size):
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    for _ in range(2):
+    with refused("128 ranks") if size == 128 else contextlib.nullcontext():
         gs.grad(lambda w: w.sum(), wire_dtype=torch.bfloat16)(torch.ones(2, device="meta"))
-    assert ["128 ranks" in str(warning.message) for warning in recwarn] == ([True] if size == 128 else [])
 
 
 def test_the_arithmetic_that_stays_on_the_device_equals_the_hosts(ranks):

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -28,16 +27,33 @@ def test_a_transform_keeps_the_type_of_its_own_result():
 def test_a_transform_that_is_rebuilt_behaves_as_one_that_is_kept(engine):
     def build(weight):
         return gs.value_and_grad(
-            lambda w, x: [w * x, w], weights={0: weight}, stop={1: "typo"}, engine=engine
+            lambda w, x: [gs.tag(w, "t") * x, w], weights={0: weight}, stop={1: "t"}, engine=engine
         )
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        build(1)(torch.ones(()), 1.0)
-        with mock.patch("gradsync._step.arguments.call.make_plan", side_effect=AssertionError("new plan")):
-            assert [build(weight)(torch.ones(()), 2.0)[1] for weight in (2, torch.tensor(3.0))] == [5, 7]
-    assert [warning.category for warning in caught] == [gs.GradSyncWarning]
+    build(1)(torch.ones(()), 1.0)
+    with mock.patch("gradsync._step.arguments.call.make_plan", side_effect=AssertionError("new plan")):
+        assert [build(weight)(torch.ones(()), 2.0)[1] for weight in (2, torch.tensor(3.0))] == [5, 7]
     assert build(4)(torch.ones(()), NOTHING) == ([0, 0], 0)
+
+
+def test_a_function_that_returns_none_does_not_get_another_closures_names():
+    def build(name):
+        return gs.value_and_grad(lambda w, is_present: {name: w} if is_present else None)
+
+    w = torch.ones(())
+    assert [build("a")(w, is_present)[0] for is_present in (True, False)] == [{"a": 1}, {"a": 0}]
+    assert build("b")(w, False)[0].tolist() == 0
+
+
+def test_ranks_that_swap_two_transforms_of_one_shape_are_told(ranks):
+    def work(world):
+        steps, w = [gs.grad(lambda w: w.sin()), gs.grad(lambda w: w.cos())], torch.ones(())
+        for step in steps * 4:
+            step(w)
+        with pytest.raises(gs.MismatchError, match="which function is called"):
+            steps[world.rank](w)
+
+    ranks(2, work)
 
 
 def test_a_python_float_in_the_state_has_the_precision_of_the_parameters(ranks):

@@ -155,8 +155,10 @@ def test_state_is_averaged_or_rank_zeros_or_untouched(ranks, engine):
 
         state = {"mean": torch.zeros(2).half(), "steps": torch.tensor(0).int(), "flag": torch.tensor(False)}
         state |= {"constant": constant, "n": 0, "name": "text"}
-        with pytest.warns(gs.GradSyncWarning, match="'mean', 'flag', 'n' and 'steps' in the state"):
-            return gs.grad(fn, has_state=True, engine=engine)(torch.ones((), dtype=F64), state)[1]
+        rules = {"mean": "mean"} | dict.fromkeys(["steps", "flag", "n"], "first")
+        return gs.grad(fn, has_state=True, reduce_state=rules, engine=engine)(
+            torch.ones((), dtype=F64), state
+        )[1]
 
     for state in ranks(3, work):
         assert state.pop("name") == "text"
@@ -193,8 +195,9 @@ def test_state_that_fn_updates_in_place(ranks, engine):
             return w, s
 
         state = {"rebound": torch.zeros(()), "written": torch.zeros(())}
-        with pytest.warns(gs.GradSyncWarning, match="'rebound' and 'written' in the state"):
-            return gs.grad(fn, has_state=True, engine=engine)(torch.ones(()), state)[1], state
+        return gs.grad(fn, has_state=True, reduce_state={"*": "mean"}, engine=engine)(torch.ones(()), state)[
+            1
+        ], state
 
     assert ranks(2, work) == [({"rebound": 0.5, "written": 0.5}, {"rebound": 0, "written": 0})] * 2
 

@@ -26,7 +26,7 @@ def assert_all_equal(results, expected):
     assert_close(results, [expected] * len(results), rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_queue_warns_once_and_is_exact_once_its_keys_are_gathered(ranks, engine):
+def test_a_queue_is_an_error_at_any_step_and_is_exact_once_its_keys_are_gathered(ranks, engine):
     def work(world):
         keys = torch.tensor([[1.0, 2.0], [5.0, 8.0]])[world.rank]
 
@@ -40,28 +40,30 @@ def test_a_queue_warns_once_and_is_exact_once_its_keys_are_gathered(ranks, engin
             return gs.grad(fn, has_state=True, engine=engine)(torch.ones(()), state)[1]
 
         empty = {"queue": torch.zeros(4), "steps": 0}
-        with pytest.warns(gs.GradSyncWarning, match="for 'queue' in the state.*reduce_state") as caught:
-            enqueue(lambda keys: keys, enqueue(lambda keys: keys, empty))
-        assert len(caught) == 1
+        state = enqueue(gs.all_gather, enqueue(gs.all_gather, empty))
+        for gather in (lambda keys: keys, lambda _: torch.tensor([1.0, 2.0]).roll(world.rank)):
+            with pytest.raises(gs.ReplicaError, match=r"""state's 'queue': .*reduce_state.*"mean", "sum\""""):
+                enqueue(gather, state)
         gathered = updated(empty, lambda state: {"queue": gs.all_gather(keys)}, engine=engine)
         return gathered["queue"].tolist()
 
     assert ranks(2, work) == [[1, 2, 5, 8]] * 2
 
 
-def test_every_rank_is_warned_even_one_that_holds_the_mean_or_had_no_data(ranks):
+def test_every_rank_is_told_even_one_that_holds_the_mean_or_had_no_data(ranks):
     def work(world):
         def update(state):
             return {"same": state["same"] + 0.1, "float": state["float"] + world.rank, "int": world.rank}
 
         state = {"same": randn(9, seed=0), "float": torch.zeros(2), "int": 0}
-        with pytest.warns(gs.GradSyncWarning, match="for 'float' and 'int' in"):
-            return updated(state, update, pieces=int(world.rank < 3))["float"].tolist()
+        with pytest.raises(gs.ReplicaError, match=r"'float'.*'int'"):
+            updated(state, update, pieces=int(world.rank < 3))
+        return updated(state, update, {"*": "mean", "int": "first"}, int(world.rank < 3))["float"].tolist()
 
     assert ranks(4, work) == [[1, 1]] * 4
 
 
-def test_running_statistics_and_named_leaves_give_no_warning(ranks):
+def test_running_statistics_and_named_leaves_are_combined(ranks):
     def work(world):
         _, state, apply = gs.functional_with_state(nn.Sequential(nn.BatchNorm1d(3, affine=False)))
         x = torch.arange(6.0).view(2, 3) + 10 * world.rank
@@ -282,7 +284,7 @@ def test_bad_input_is_refused_on_every_rank_and_the_next_step_works(ranks):
             with refused(*words):
                 updated(state, lambda state: state | {"grows": torch.ones(2)}, rules)
         with refused("has_state=True"):
-            gs.grad(torch.sum, reduce_state={"*": "sum"})
+            gs.grad(torch.sum, reduce_state={"*": "sum"})(torch.ones(()))
         return updated(0, lambda rows: rows + 1, {"*": "sum"})
 
     assert ranks(2, work) == [2, 2]
@@ -336,6 +338,7 @@ def test_more_layers_cost_no_more_kernels_than_in_plain_torch(ranks):
             for _ in range(2):
                 with counting() as ours:
                     state = updated(state, lambda state: apply({}, state, x)[1])
+            gs.assign_params(model, {}, state)
             with counting() as plain:
                 model(x)
             del ours["bytes"], ours["detach"]  # Detaching a leaf runs no kernel.

@@ -1,7 +1,5 @@
 """Each private torch name in `gradsync._torch.modules` still means what it meant."""
 
-import copy
-
 import torch
 from torch import nn
 
@@ -25,14 +23,11 @@ def test_module_internals():
     assert derived_attributes(nn.utils.spectral_norm(nn.Linear(2, 2))) == ["weight"]
 
 
-def test_a_tensor_poses_as_a_parameter_but_not_to_torch():
-    x, module = torch.ones(1), nn.Module()
-    with posing_as_parameters([x], lambda: None):
+def test_a_tensor_poses_as_a_parameter():
+    x = torch.ones(1)
+    with posing_as_parameters([x]):
         assert isinstance(x, nn.Parameter)
-        assert not isinstance(copy.deepcopy(x), nn.Parameter)
-        module.alias = x
     assert not isinstance(x, nn.Parameter)
-    assert not list(module.parameters())
 
 
 def test_both_ways_to_compile_a_module_are_recognised():

@@ -23,7 +23,9 @@ class CollectiveChain:
     """The kind of each loss, on which the ranks must agree when a pass crosses a collective."""
     pass_label: str = ""
     """The losses of the running pass, as messages name them."""
+    has_hidden_collectives: bool = False
+    """Whether an `autograd.Function` called one, which it may call again in its backward, off the chain."""
 
     @property
     def has_collectives(self) -> bool:
-        return self.token is not self.anchor
+        return self.token is not self.anchor or self.has_hidden_collectives

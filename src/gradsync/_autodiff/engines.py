@@ -1,7 +1,7 @@
 """The two ways to record a function's graph, and the one way to walk it back."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, TypeAlias, TypeVar
 
 import torch
@@ -17,14 +17,26 @@ _T = TypeVar("_T")
 
 
 def record(
-    body: Callable[[list[Tensor]], _T], inputs: Sequence[Tensor], engine: Engine, is_differentiated: bool
+    body: Callable[[list[Tensor]], _T],
+    inputs: Sequence[Tensor],
+    engine: Engine,
+    is_differentiated: bool,
+    kept: Collection[int] = (),
 ) -> _T:
-    """Call `body` on tracked stand-ins for `inputs`. If `is_differentiated`, they join the outer graph."""
+    """Call `body` on tracked stand-ins for `inputs`. If `is_differentiated`, they join the outer graph.
+
+    The inputs at the positions `kept` are leaves that require grad, and are tracked as they are. Under
+    torch.func no graph is then recorded beneath the transform, except on other threads.
+    """
+    is_plain = engine == "autograd" and not func_level()
     if is_differentiated:
         inputs = [without_dead_wrappers(x) for x in inputs]
+    elif is_plain:
+        with torch.enable_grad():
+            return body([x if n in kept else x.detach().requires_grad_() for n, x in enumerate(inputs)])
     else:
-        inputs = [x.detach() if x.requires_grad else x for x in inputs]
-    if engine == "autograd" and not func_level():
+        inputs = [x.detach() if x.requires_grad and n not in kept else x for n, x in enumerate(inputs)]
+    if is_plain:
         with torch.enable_grad():
             return body([x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs])
 
@@ -37,7 +49,7 @@ def record(
     guard_data_assignment()
     # vjp's own pullback is `torch.autograd.grad` over all inputs, with zeros for the unused. `grad_of` is the
     # same call, but can choose its inputs and can tell unused from zero.
-    with contextlib.nullcontext() if is_differentiated else torch.enable_grad():
+    with contextlib.nullcontext() if is_differentiated else torch.set_grad_enabled(not kept):
         torch.func.vjp(run, *inputs)
     return results.pop()
 
@@ -53,8 +65,7 @@ def grad_of(
     """The dense gradient of `sum(seeds * roots)` for each target, or `None` for one that is not reached."""
     if not roots or not targets:
         return [None] * len(targets)
-    # On an accelerator the pass would run on another thread, which has its own node numbers and no scope.
-    with _without_autocast(roots[0].device.type), torch.autograd.set_multithreading_enabled(False):
+    with backward_settings(roots[0]):
         grads: Sequence[Tensor | None] = torch.autograd.grad(
             roots, targets, seeds, retain or create_graph, create_graph, allow_unused=True
         )
@@ -63,13 +74,17 @@ def grad_of(
     return [grad if grad is None or grad.layout is torch.strided else grad.to_dense() for grad in grads]
 
 
-def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
-    """Autocast is for the forward pass: a backward pass under it would round its float32 parts."""
-    return (
-        torch.autocast(device_type, enabled=False)
-        if is_autocasting(device_type)
-        else contextlib.nullcontext()
-    )
+@contextlib.contextmanager
+def backward_settings(root: Tensor) -> Iterator[None]:
+    """Enclose a backward pass.
+
+    On an accelerator it would run on another thread, which has its own node numbers and no scope. And
+    autocast is for the forward pass: a backward pass under it would round its float32 parts.
+    """
+    kind = root.device.type
+    plain = torch.autocast(kind, enabled=False) if is_autocasting(kind) else contextlib.nullcontext()
+    with plain, torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def is_autocasting(device_type: str) -> bool:

@@ -1,13 +1,41 @@
 """Walking an autograd graph."""
 
-from collections.abc import Container, Iterable
+import functools
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import Node
 
-from gradsync._torch.autograd import is_function, number_of
+from gradsync._torch.autograd import is_error_node, is_function, is_reentrant_checkpoint, number_of
+
+
+class Graph:
+    """The graph under `outputs`. Nodes from the number `first` on were recorded by the run that made them."""
+
+    def __init__(self, outputs: Sequence[Tensor], first: int) -> None:
+        self._outputs, self._first = outputs, first
+        self.nodes = reachable(x.grad_fn for x in outputs)
+        kinds = dict(zip(map(type, self.nodes), self.nodes, strict=True))
+        self.has_error_node = any(map(is_error_node, kinds.values()))
+        """Whether it has the node that `once_differentiable` leaves in place of a second derivative."""
+        self.functions: dict[Node, str] = {}
+        """The run's nodes that stand for `autograd.Function`s other than gradsync's, with their classes."""
+        if any(map(user_function_name, kinds.values())):
+            recent = (node for node in self.nodes if is_function(node) and number_of(node) >= first)
+            self.functions = {node: name for node in recent if (name := user_function_name(node))}
+        self.has_reentrant_checkpoint = any(map(is_reentrant_checkpoint, self.functions))
+
+    def leaf_nodes(self) -> dict[Node, Tensor]:
+        return {node: node.variable for node in self.nodes if hasattr(node, "variable")}
+
+    def leaves(self) -> list[Tensor]:
+        """The leaves that the outputs depend on, or are."""
+        return [*self.leaf_nodes().values(), *(x for x in self._outputs if x.is_leaf and x.requires_grad)]
+
+    def has_older_nodes(self) -> bool:
+        return any(number_of(node) < self._first for node in self.nodes)
 
 
 def reachable(roots: Iterable[Node | None], barriers: Container[Node] = ()) -> set[Node]:
@@ -51,9 +79,12 @@ def is_foreign_function(node: Node) -> bool:
 
 def user_function_name(node: Node) -> str | None:
     """The class of `node`, if it stands for an `autograd.Function` that is not gradsync's own."""
-    if not is_function(node):
-        return None
-    name = node.name().removesuffix("Backward").removesuffix("Generated")  # torch.func adds the second.
+    return _user_function_name(node.name()) if is_function(node) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _user_function_name(node_name: str) -> str | None:
+    name = node_name.removesuffix("Backward").removesuffix("Generated")  # torch.func adds the second.
     is_ours = any(kind.__name__ == name and is_own_function(kind) for kind in Function.__subclasses__())
     return None if is_ours else name
 

@@ -1,7 +1,7 @@
-"""What the modules that ran in one call of a transform leave for its checks."""
+"""What the calls of `apply` in one run of a function leave for its transform."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -9,25 +9,39 @@ from gradsync._torch.autograd import tensor_hooks
 from gradsync._torch.func import is_tracked
 
 
+class ModuleRun(NamedTuple):
+    """A module that ran on a tree."""
+
+    module: nn.Module
+    params: Mapping[str, Tensor]
+    """The leaves that stood in for its parameters."""
+    own: Mapping[str, Tensor]
+    """The module's own parameters."""
+    constants: Mapping[str, Tensor]
+    """The module's own tensors that it computed with: frozen parameters, and buffers that are not state."""
+
+
 class ModuleCalls:
     """The calls of `apply` within one scope."""
 
     def __init__(self) -> None:
-        self.trees: list[tuple[nn.Module, Mapping[str, Tensor]]] = []
-        """Each module that ran, with the leaves that stood in for its parameters."""
-        self.before_first_call: Callable[[nn.Module, list[dict[str, Any]]], None] | None = None
-        """It gets each module and the attributes of all its submodules, before `forward` can change them."""
-        self.toggled: set[int] = set()
-        """The ids of the parameters that a watched run of fn has frozen or unfrozen."""
+        self.runs: list[ModuleRun] = []
+        self.changed_buffers: dict[nn.Module, set[str]] = {}
+        """The buffers for which `apply` has returned changed state, and that the module still has."""
+        self.before_first_call: Callable[[nn.Module], None] | None = None
+        """It gets each module before `forward` can change it."""
         self._hooked: dict[tuple[int, int], Tensor] = {}
 
     def replaced(self) -> list[tuple[str, Tensor]]:
         """The modules' own parameters for which tracked leaves stood in, under each of their names."""
         found: list[tuple[str, Tensor]] = []
-        for module, params in self.trees:
-            own = dict(module.named_parameters(remove_duplicate=False))
-            replaced = {id(own[name]) for name, x in params.items() if name in own and is_tracked(x)}
-            found += [(name, x) for name, x in own.items() if id(x) in replaced]
+        for module, params, own, _ in self.runs:
+            replaced = {
+                id(own[name]): own[name] for name, x in params.items() if name in own and is_tracked(x)
+            }
+            named = module.named_parameters(remove_duplicate=False)
+            names = {**own, **{name: x for name, x in named if id(x) in replaced}}
+            found += [(name, x) for name, x in names.items() if id(x) in replaced]
         return found
 
     def copy_hooks(self, parameter: Tensor, leaf: Tensor) -> list[Any]:

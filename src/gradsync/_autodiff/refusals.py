@@ -1,10 +1,7 @@
 """The code that torch.func refuses, or would get wrong, and the advice for torch's other errors."""
 
 import contextlib
-import dis
 import functools
-import sys
-import traceback
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -32,7 +29,7 @@ class Refusal(UsageError):
 
 REENTRANT = (
     "Reentrant checkpointing hides part of the graph from `torch.autograd.grad`. Pass `use_reentrant=False` "
-    "to torch.utils.checkpoint, or use `gs.checkpoint`."
+    "to torch.utils.checkpoint, use `gs.checkpoint`, or pass the module itself in place of its tree."
 )
 _ASSIGNS_DATA = "torch.func refuses assigning to `.data`"
 _REFUSALS = {
@@ -92,17 +89,12 @@ def advising(is_evaluating: bool = False) -> Iterator[None]:
 def reason_to_leave_func(error: RuntimeError) -> str | None:
     """Why plain autograd might run what failed under torch.func, or `None` if it would fail alike.
 
-    No list has all that torch.func lacks, so any error that torch itself raised counts.
+    No list has all that torch.func lacks, so any plain RuntimeError counts. If it is fn's own, the second
+    run raises it again.
     """
     if isinstance(error, Refusal):
         return error.reason
     if type(error) not in (RuntimeError, NotImplementedError):  # Such as running out of memory.
-        return None
-    origin: Any = error.__traceback__
-    while origin.tb_next is not None:
-        origin = origin.tb_next
-    is_raise_statement = dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
-    if is_raise_statement and _package(origin.tb_frame) != "torch":
         return None
     first_line, _, _ = str(error).partition("\n")
     return f"torch.func failed with: {first_line}"
@@ -125,7 +117,8 @@ _refuses_collectives = ContextVar("refuses_collectives", default=False)
 def refusing_torch_collectives() -> contextlib.AbstractContextManager[None]:
     """Refuse the user's own `torch.distributed` calls under torch.func, before they send anything.
 
-    Only gradsync's collectives are logged, so a second run of fn would send these twice.
+    Only gradsync's collectives are logged, so a second run of fn would send these twice. Those run beneath
+    torch.func, where this does not see them.
     """
     _guard_collectives()
     return Setting(_refuses_collectives, True)
@@ -134,18 +127,8 @@ def refusing_torch_collectives() -> contextlib.AbstractContextManager[None]:
 @functools.cache
 def _guard_collectives() -> None:
     def check(*_: Any) -> None:
-        frames = traceback.walk_stack(sys._getframe(2))
-        callers = (frame for frame, _ in frames if _package(frame) != "torch" and not _is_mode(frame))
-        if _refuses_collectives.get() and _package(next(callers)) != "gradsync":
+        if _refuses_collectives.get():
             raise Refusal("torch.func does not support the collectives of torch.distributed")
 
     for name in collective_operators() if torch.distributed.is_available() else ():
         check_under_func(name, check)
-
-
-def _package(frame: Any) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
-
-
-def _is_mode(frame: Any) -> bool:
-    return frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__")

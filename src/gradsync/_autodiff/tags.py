@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from gradsync._autodiff.scope import Phase, Scope, active_scopes
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
+from gradsync._torch.autograd import is_in_function_forward
 from gradsync._torch.func import func_level, is_tracked
 from gradsync._tree.structure import map_tensors
 
@@ -29,6 +30,30 @@ class Tags:
         """The tags that let no gradient through in the running pass."""
         self.substitutes: dict[int, Tensor | None] = {}
         """What some gates, by index, send on in the running pass in place of the gradient that they get."""
+        self.on_other_threads: set[str] = set()
+        """The stopped tags that a thread outside any transform has put on a tracked tensor meanwhile."""
+
+    def stop(self, names: frozenset[str], scope: Scope) -> None:
+        """Some loss of `scope` stops each of these tags."""
+        self.stopped = names
+        if names:
+            _stopping.add(self)
+            scope.exits.callback(_stopping.discard, self)
+
+    def hide_gates(self, first: int = 0) -> None:
+        """No pass can end at the gates from this index on."""
+        self.gates[first:] = [(name, None) for name, _ in self.gates[first:]]
+
+    def check_threads(self) -> None:
+        if self.on_other_threads:
+            raise UsageError(
+                f"stop names the tag {min(self.on_other_threads)!r}, but a worker thread has used it, "
+                "where it cannot be stopped. Tag the tensor on the thread that called the transform."
+            )
+
+
+_stopping: set[Tags] = set()
+"""The tags of the running transforms that stop some, on all threads."""
 
 
 def tag(x: _T, name: str) -> _T:
@@ -67,9 +92,14 @@ def tag_in_graph(x: Tensor, name: str) -> Tensor:
 
 
 def _tag(x: Tensor, name: str) -> Tensor:
+    if not active_scopes() and x.requires_grad:
+        for tags in _stopping.copy():
+            tags.on_other_threads |= tags.stopped & {name}
     for scope in active_scopes():
         tags = scope.state(Tags)
         tags.produced.add(name)
+        if name in tags.stopped and is_in_function_forward():
+            tags.gates.append((name, None))  # The Function may run this code again in its backward.
         if name in tags.stopped and torch.is_grad_enabled() and is_tracked(x):
             is_recording = scope.phase is Phase.FORWARD
             x = _Gated.apply(x, _Gate(scope, name, len(tags.gates) if is_recording else -1))

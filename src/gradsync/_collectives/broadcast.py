@@ -13,7 +13,7 @@ from torch import Tensor
 from gradsync._collectives.shard_hashes import shard_verdicts
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
-from gradsync._guard.checksum import fingerprint
+from gradsync._guard.hashes import fingerprint
 from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import reject_hidden_tensors
 from gradsync._tree.structure import Structure, Tree, distinct_paths, flatten, path_order

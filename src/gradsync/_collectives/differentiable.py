@@ -19,6 +19,7 @@ from gradsync._autodiff.scope import Scope, active_scopes
 from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece, transpose_of
 from gradsync._errors import UsageError
+from gradsync._torch.autograd import is_in_function_forward
 from gradsync._torch.func import at_level, func_level, is_tracked
 from gradsync._torch.functions import apply
 from gradsync._torch.transforms import OutsideTransforms, is_forward_mode, plain_value
@@ -56,6 +57,9 @@ def send_values(
 ) -> tuple[Reply, list[bool]]:
     """The reply, and which of its tensors need a graph node. `flags` say which this rank differentiates."""
     reply = _send(collective, operation, tensors, flags, scopes, in_forward_code)
+    if is_in_function_forward():
+        for chain in open_chains(scopes):
+            chain.has_hidden_collectives = True
     # In a transform, a rank whose own input is a constant must still pass the gradient on to the others.
     is_in_transform = torch.is_grad_enabled() and any(
         scope.state(CollectiveChain).anchor is not None for scope in scopes

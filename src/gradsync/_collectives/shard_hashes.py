@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradsync._guard.channel import Channel
-from gradsync._guard.checksum import fingerprint
+from gradsync._guard.hashes import fingerprint
 from gradsync._tree.distributed import local_of, placement_of
 from gradsync._wire.gather import gather_rows
 from gradsync._wire.tensors import Collective

@@ -7,7 +7,6 @@ import optree
 import torch.distributed as dist
 from torch import Tensor
 
-from gradsync._autodiff.ownership import note_gathered
 from gradsync._errors import UsageError, name_ranks
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
@@ -56,7 +55,6 @@ def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
     _check_own_shards({structure.paths[index]: leaf for index, leaf in distributed.items()}, call)
     for shard in local.values():  # A rank with no rows would not read its shard, and so not raise.
         check_filled(shard)
-    note_gathered(local.values())
     for index, leaf in distributed.items():
         spec = Spec.of(leaf)
         leaves[index] = local[index]

@@ -1,6 +1,7 @@
 """Averaging gradients that ordinary `backward()` calls left on the parameters."""
 
 import functools
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,8 +19,11 @@ from gradsync._wire.reduction import Reduction
 _ROW = "the parameters"
 
 
-def average_grads(parameters: Tree, channel: Channel) -> None:
-    """Set each `.grad` to its mean over the ranks, in one all-reduce, unless it is `None` on all of them."""
+def average_grads(parameters: Tree, frozen: Mapping[str, Tensor], channel: Channel) -> None:
+    """Set each `.grad` to its mean over the ranks, in one all-reduce, unless it is `None` on all of them.
+
+    The checksum covers the `frozen` parameters too.
+    """
     leaves, structure = flatten(parameters)
     signature = signature_of(leaves, structure, "the parameters")
     if signature.is_distributed:
@@ -34,7 +38,7 @@ def average_grads(parameters: Tree, channel: Channel) -> None:
         for number, members in buffer.layout.members[_ROW].items():
             buffer.add(number, {i: grad.to_dense() for i in members if (grad := inputs[i].grad) is not None})
         present = [x.grad is not None for x in inputs]
-        replicated = ReplicatedValues(names=signature.names, replicas=inputs)
+        replicated = ReplicatedValues(names=signature.names, replicas=inputs, held=frozen)
         flags = Reduction(buffer, channel, replicated).finish(present)
         for total in buffer.sums(_ROW):
             average(total, channel.size, in_place=True)

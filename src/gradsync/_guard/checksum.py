@@ -2,10 +2,11 @@
 
 It is a row of bytes that should be the same on every rank, so its sum must be `size` times this rank's:
 
-    | 1 | failed calls | hash of the options | sums | their squares | zeros |
+    | 1 | failed calls | hash of the options | sums | their squares | zeros | the modules' part |
 
-The *sums* are 64-bit sums of the bits in a sample of the replicas and masks, and a hash of the constants.
-Each of their bytes travels with its square, so a rank whose bytes are the others' average notices too.
+The *sums* are 64-bit sums of the bits in a sample of the replicas and masks, and hashes of the state and
+of the constants. Each of their bytes travels with its square, so a rank whose bytes are the others' average
+notices too. `module_hash.py` explains the last part.
 """
 
 import math
@@ -17,17 +18,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsync._errors import Quoted, listing
+from gradsync._guard.hashes import MULTIPLIER, fingerprint, hash_on_device
+from gradsync._guard.module_hash import MODULE_HASH_SIZE, ModuleHash, modules_agree
 from gradsync._tree.leaves import memory_order
 from gradsync._tree.scalars import Scalar, is_free_to_read, vector
 
 _SAMPLES = 3  # Replicated leaves checked on each step.
 _WINDOW = 8192  # Elements checked in each of them.
 _HEADER = 7
-CHECKSUM_SIZE = _HEADER + 16 * (_SAMPLES + 2)  # One more sum for a mask, and one for the constants.
+_ROW = _HEADER + 16 * (_SAMPLES + 3)  # A mask, the state and the constants have one sum each.
+CHECKSUM_SIZE = _ROW + MODULE_HASH_SIZE
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _SQUARES = bytes(byte * byte % 251 for byte in range(256))
 _CPU = torch.device("cpu")
-_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 class ReplicatedValues(NamedTuple):
@@ -40,6 +44,12 @@ class ReplicatedValues(NamedTuple):
     replicas: Sequence[Tensor] = ()
     masks: Mapping[str, Tensor] = {}
     """Options that are tensors of any size. Like the replicas, they are sampled in turn."""
+    state: Mapping[str, Tensor] = {}
+    """Tensors that are hashed in full on every call."""
+    held: Mapping[str, Tensor] = {}
+    """Modules' tensors, which another rank may not have."""
+    written: Mapping[str, Tensor] = {}
+    """Modules' tensors that this call has written."""
 
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """A hash of all of each replica and mask, as parts of a report. This waits for the device."""
@@ -50,14 +60,6 @@ class ReplicatedValues(NamedTuple):
 
 
 NOTHING_REPLICATED = ReplicatedValues()
-
-
-def fingerprint(tensor: Tensor) -> str:
-    """A hash of a tensor's bits, in their logical order."""
-    data = bytearray(tensor.numel() * tensor.element_size())
-    if data:
-        torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach().to_dense())
-    return f"{zlib.crc32(data):08x}"
 
 
 class StepChecksum:
@@ -81,12 +83,19 @@ class StepChecksum:
         if masks:
             self._masks, mask_sums = _sample(list(masks), list(masks.values()), visit, 1)
             sums += mask_sums
+        self._state = {name: replicated.state[name] for name in sorted(replicated.state)}
+        if self._state:
+            sums.append(hash_on_device(self._state.values(), device))
+        self._modules, self._written = None, list(replicated.written)
+        if replicated.held or replicated.written:
+            self._modules = ModuleHash(replicated.held, replicated.written, visit, device)
+        self._module_total: HostCopy | None = None
         self._values: list[float] = []
         self._on_device: list[Tensor] = []
         """The bytes of the sums and then the constants' values, if the host may not wait for them."""
         values = _as_float32_pairs(list(replicated.constants.values()), device) if self._constants else None
         if values is not None:
-            weights = torch.full(values.shape, _MULTIPLIER, device=values.device).cumprod(0)
+            weights = torch.full(values.shape, MULTIPLIER, device=values.device).cumprod(0)
             sums.append((values.view(torch.int32) * weights).sum())
             self._values = values.tolist() if is_free_to_read(values) else []
 
@@ -107,6 +116,8 @@ class StepChecksum:
         if self._on_device:
             data = self._on_device[0].to(slot.dtype)
             torch.cat([data, data * data % 251], out=slot[_HEADER : _HEADER + 2 * len(data)])
+        if self._modules is not None:
+            self._modules.write(slot[_ROW:])
 
     def receive(self, slot: Tensor, size: int) -> None:
         """Start bringing the summed `slot` to the host.
@@ -114,6 +125,8 @@ class StepChecksum:
         What `report` needs comes along. Read later, it would wait behind a collective that may never end.
         """
         self._size = size
+        if self._modules is not None:
+            self._module_total = HostCopy(self._modules.total[None])
         self._copy = HostCopy(torch.cat([slot, *self._on_device]) if self._on_device else slot)
 
     def is_ready(self) -> bool:
@@ -124,7 +137,8 @@ class StepChecksum:
         numbers, size = self._copy.read(), self._size
         if self._on_device:
             self._adopt(numbers[CHECKSUM_SIZE:])
-        return numbers[:CHECKSUM_SIZE] == [byte * size for byte in self._row()]
+        is_equal = numbers[:_ROW] == [byte * size for byte in self._row()[:_ROW]]
+        return is_equal and modules_agree(numbers[_ROW:CHECKSUM_SIZE])
 
     def report(self) -> dict[str, Any]:
         """What went into the checksum, by part and subject. Before `holds`, this waits for the device."""
@@ -135,7 +149,14 @@ class StepChecksum:
             f"tensor({high + low})" for high, low in zip(self._values[::2], self._values[1::2], strict=True)
         ]
         mask_sums = sums[len(self._replicas) :]
+        state = _described(self._state, mask_sums[len(self._masks)]) if self._state else {}
+        modules = {}
+        if self._modules is not None and self._module_total is not None:
+            modules = _described(self._modules.tensors, self._module_total.read()[0])
         return {
+            "state": state,
+            "modules": modules,
+            "written": self._written,
             "failures": self._failures,
             "visit": self._visit,
             "options": {**self._options, **dict(zip(self._constants, values, strict=True))},
@@ -170,6 +191,13 @@ class HostCopy:
         if self._event is not None:
             self._event.synchronize()
         return self._copy.tolist()
+
+
+def _described(tensors: Mapping[str, Tensor], total: float) -> dict[str, str]:
+    """A hash of each of `tensors`. On a device they may have changed since, so only `total` is known."""
+    if all(map(is_free_to_read, tensors.values())):
+        return {name: fingerprint(x) for name, x in tensors.items()}
+    return {f"one of {listing(map(Quoted, sorted(tensors)))}": str(total)}
 
 
 def _as_float32_pairs(constants: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gradsync._errors import GradSyncError, MismatchError, ReplicaError, listing, name_ranks
+from gradsync._errors import GradSyncError, MismatchError, Quoted, ReplicaError, listing, name_ranks
 from gradsync._guard.rank_store import RankStore
 
 # The parts of a report, with the likeliest cause of the others first.
@@ -19,6 +19,7 @@ _FIXES = {
     "wire": "Use the same dtypes, options and kind of device on every rank.",
     "masks": _SAME_OPTIONS,
 }
+_REDUCE_STATE = '`reduce_state={name: how}`, where `how` is "mean", "sum", "min", "max", "first" or "local"'
 
 
 def _replica_remedy(report: Mapping[str, Any], names: Collection[str]) -> str:
@@ -48,8 +49,32 @@ def _replica_remedy(report: Mapping[str, Any], names: Collection[str]) -> str:
     )
 
 
+def _state_remedy(report: Mapping[str, Any], names: Collection[str]) -> str:
+    return (
+        f"Say how the ranks' values combine, with {_REDUCE_STATE}. For a queue, use `gs.all_gather` on what "
+        "goes into it."
+    )
+
+
+def _module_remedy(report: Mapping[str, Any], names: Collection[str]) -> str:
+    if "gs.sync_grads" in report["function"].values():
+        return (
+            "Call `gs.broadcast(model)` after building or loading the model, and update it alike on all "
+            "ranks. If it is meant to differ, pass gs.sync_grads a list of the trainable parameters."
+        )
+    if report["visit"] == 0 and set(report["written"]).isdisjoint(names):
+        return (
+            "Call `gs.broadcast(model)` after building or loading the model. If the forward pass writes it, "
+            f"or it is meant to differ, say so with {_REDUCE_STATE}."
+        )
+    return (
+        "The ranks have written different values to it. Compute them with `gs.all_mean`, or keep them in a "
+        f"buffer and say how they combine, with {_REDUCE_STATE}."
+    )
+
+
 # The parts of a report that hold hashes of values, each with the function that chooses its remedy.
-_REMEDIES = {"replicas": _replica_remedy}
+_REMEDIES = {"replicas": _replica_remedy, "state": _state_remedy, "modules": _module_remedy}
 
 
 def compare_reports(
@@ -98,7 +123,7 @@ def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
     for part, fix in _FIXES.items():
         if found := _differences(reports, part):
             (subject, views), *others = found.items()
-            more = f" They also disagree on {listing(map(_Quoted, dict(others)), 4)}." if others else ""
+            more = f" They also disagree on {listing(map(Quoted, dict(others)), 4)}." if others else ""
             told = _first_few([f"{view} on {name_ranks(ranks)}" for view, ranks in views.items()])
             return MismatchError(f"Ranks disagree on {subject}: {told}.{more} {fix}")
     for part, remedy in _REMEDIES.items():
@@ -107,7 +132,7 @@ def explain(reports: Mapping[int, Mapping[str, Any]]) -> GradSyncError:
             values = _first_few([f"one value on {first}", *(f"another on {ranks}" for ranks in rest)])
             report = next(report for report in reports.values() if part in report)
             return ReplicaError(
-                f"Replicas differ in {listing(map(_Quoted, found))}: {values}. {remedy(report, found)}"
+                f"Replicas differ in {listing(map(Quoted, found))}: {values}. {remedy(report, found)}"
             )
     return MismatchError(
         f"Ranks disagree on this call, but only {name_ranks(reports)} reported in time. Look at the others' "
@@ -120,12 +145,6 @@ def _first_few(parts: list[str]) -> str:
     return ", ".join(parts if len(parts) <= 8 else [*parts[:8], "..."])
 
 
-class _Quoted(str):
-    """A name that is already quoted."""
-
-    __repr__ = str.__str__
-
-
 def _differences(reports: Mapping[int, Mapping[str, Any]], part: str) -> dict[str, dict[str, list[int]]]:
     """For each subject of `part` that the ranks describe differently: each description, and who gave it."""
     parts = {rank: report[part] for rank, report in reports.items() if part in report}
@@ -133,7 +152,8 @@ def _differences(reports: Mapping[int, Mapping[str, Any]], part: str) -> dict[st
     for subject in dict.fromkeys(subject for described in parts.values() for subject in described):
         views: dict[str, list[int]] = {}
         for rank, described in parts.items():
-            views.setdefault(described.get(subject, "absent"), []).append(rank)
+            if subject in described or part != "modules":  # Ranks may run different modules.
+                views.setdefault(described.get(subject, "absent"), []).append(rank)
         if len(views) > 1:
             found[subject] = views
     return dict(sorted(found.items(), key=lambda item: "absent" not in item[1]))  # What is missing, first.

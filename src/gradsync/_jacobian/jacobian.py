@@ -53,8 +53,9 @@ class Jacobian:
         rows: Mapping[str, Row],
         structure: Structure,
         specs: Sequence[Spec | None],
-        keep_none: bool = False,
+        optional: frozenset[int] = frozenset(),
     ) -> None:
+        # The leaves at the `optional` positions stay `None` where no row has them. Others get zeros.
         # Inside the class, and in the rules, a row holds this rank's parts as plain tensors.
         self._rows = {name: rows[name] for name in sorted(rows, key=path_order)}
         self._placements = list(dict.fromkeys(spec.placement for spec in specs if spec and spec.placement))
@@ -62,7 +63,7 @@ class Jacobian:
             self._rows = {
                 name: [x if x is None else local_of(x) for x in row] for name, row in self._rows.items()
             }
-        self._structure, self._specs, self._keep_none = structure, specs, keep_none
+        self._structure, self._specs, self._optional = structure, specs, optional
         self._device = next((spec.device for spec in specs if spec), torch.device("cpu"))
         self._blocks = find_blocks(list(self._rows.values()), specs, sorted_positions(structure.paths))
 
@@ -89,7 +90,7 @@ class Jacobian:
             name: [entry if spec else None for entry, spec in zip(row, specs, strict=True)]
             for name, row in rows.items()
         }
-        return Jacobian(rows, structure, specs, keep_none=True)
+        return Jacobian(rows, structure, specs, frozenset(range(len(specs))))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -168,7 +169,7 @@ class Jacobian:
 
     def _with_rows(self, rows: Mapping[str, Row]) -> "Jacobian":
         """A Jacobian of other rows for the same parameters."""
-        return Jacobian(rows, self._structure, self._specs, self._keep_none)
+        return Jacobian(rows, self._structure, self._specs, self._optional)
 
     def _combined(self, weights: Sequence[float | Tensor]) -> list[Tensor | None]:
         """The leaves of the weighted sum; `None` for those that no row has."""
@@ -185,8 +186,8 @@ class Jacobian:
     def _tree(self, leaves: Row) -> Tree:
         return self._structure.unflatten(
             [
-                spec.zeros() if leaf is None and spec and not self._keep_none else leaf
-                for leaf, spec in zip(self._placed(leaves), self._specs, strict=True)
+                spec.zeros() if leaf is None and spec and index not in self._optional else leaf
+                for index, (leaf, spec) in enumerate(zip(self._placed(leaves), self._specs, strict=True))
             ]
         )
 
@@ -264,13 +265,13 @@ def _common_spec(rows: Mapping[str, Row], index: int, path: str) -> Spec | None:
 
 def _as_node(jac: Jacobian) -> tuple[list[Tree], Any, tuple[str, ...]]:
     trees = [jac._structure.unflatten(jac._placed(row)) for row in jac._rows.values()]
-    return trees, (jac.names, jac._structure, tuple(jac._specs), jac._keep_none), jac.names
+    return trees, (jac.names, jac._structure, tuple(jac._specs), jac._optional), jac.names
 
 
 def _from_node(metadata: Any, trees: Iterable[Tree]) -> Jacobian:
-    names, structure, specs, keep_none = metadata
+    names, structure, specs, optional = metadata
     rows = {name: flatten(tree)[0] for name, tree in zip(names, trees, strict=True)}
-    return Jacobian(rows, structure, _with_placements(specs, list(rows.values())), keep_none)
+    return Jacobian(rows, structure, _with_placements(specs, list(rows.values())), optional)
 
 
 def _with_placements(specs: Sequence[Spec | None], rows: Sequence[Row]) -> Sequence[Spec | None]:

@@ -6,11 +6,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.ownership import ownership_of
+from gradsync._binding.handout import handouts
+from gradsync._binding.stale import refill
 from gradsync._errors import UsageError
 from gradsync._modules.checks import check_names
-from gradsync._torch.modules import point_shard
-from gradsync._tree.distributed import is_distributed, local_of, own_rows, placement_of
+from gradsync._tree.distributed import local_of, own_rows, placement_of
 
 _Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
 
@@ -23,7 +23,7 @@ def assign_grads(
     On this route `params` stays current, since it shares the memory that the optimizer updates.
 
     Args:
-        module: The module that `params` came from.
+        module: The module that the gradients are for.
         grads: By parameter name. A `None` adds nothing, and a frozen parameter gets nothing. They are
             copied, so later changes to `.grad` leave them alone.
         state: New values for the module's buffers.
@@ -42,16 +42,14 @@ def assign_grads(
     """
     own = _parameters_of(module)
     pairs, buffers = _matched(own, grads, "grads"), _matched_state(module, state)
-    ownership = ownership_of(module)
-    was_frozen = {id(own.get(name)) for name in ownership.always_frozen or ()}
-    trainable = [(x, grad) for x, grad in pairs if x.requires_grad and id(x) not in was_frozen]
-    if pairs and not trainable and not ownership.takes_grads:
-        ownership.warnings.give(
-            "All the parameters given to gs.assign_grads are frozen, so none gets a gradient. To train "
-            "them, call `module.requires_grad_(True)`.",
-            subject="frozen",
+    if module in handouts:
+        handouts[module].check_following(own)
+    trainable = [(x, grad) for x, grad in pairs if x.requires_grad]
+    if pairs and not trainable:
+        raise UsageError(
+            "All the parameters given to gs.assign_grads are frozen, so none would get a gradient. To train "
+            "them, call `module.requires_grad_(True)`."
         )
-    ownership.note_assigned_grads(own)
     with torch.no_grad():
         for parameter, grad in trainable:
             if parameter.grad is None:
@@ -66,8 +64,8 @@ def assign_params(
 ) -> None:
     """Point a module at these values, for sampling or `state_dict()`.
 
-    The module then shares memory with `params`. Its old memory, which earlier `params` may share, is not
-    written. Tied parameters stay tied.
+    The module then shares memory with `params`, until `opt.step` leaves it behind again. Its old memory,
+    which earlier `params` may share, is not written. Tied parameters stay tied.
 
     Args:
         module: The module that `params` came from.
@@ -86,7 +84,8 @@ def assign_params(
     pairs, buffers = _matched(own, params, "params"), _matched_state(module, state)
     _point(pairs, copy=False)
     _point(buffers, copy=True)
-    ownership_of(module).share(own, [name for name, x in params.items() if x is not None])
+    if module in handouts:
+        handouts[module].share(module, ())
 
 
 def _parameters_of(module: nn.Module) -> Mapping[str, Tensor]:
@@ -129,8 +128,4 @@ def _placed_like(own: Tensor, value: Tensor, name: str) -> Tensor:
 
 def _point(pairs: _Pairs, copy: bool) -> None:
     for own, value in pairs:
-        converted = local_of(value).detach().to(own.device, own.dtype, copy=copy)
-        if is_distributed(own):
-            point_shard(own, converted)
-        else:
-            own.data = converted
+        refill(own, local_of(value).detach().to(own.device, own.dtype, copy=copy))

@@ -1,18 +1,21 @@
 """Checking a tree that is to stand in for a module's tensors, and giving it the module's hooks."""
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from gradsync._autodiff.module_calls import ModuleCalls
-from gradsync._autodiff.ownership import Ownership
 from gradsync._autodiff.refusals import Refusal
 from gradsync._autodiff.scope import Scope
+from gradsync._binding.handout import CALL_AGAIN
 from gradsync._errors import UsageError, listing
 from gradsync._torch.autograd import any_has_hooks, has_accumulation_hooks, tensor_hooks
 from gradsync._torch.func import func_level, level_of
 from gradsync._tree.distributed import is_distributed
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def check_names(given: Any, needed: Collection[str], known: Mapping[str, Any], what: str) -> None:
@@ -54,19 +57,42 @@ def check_leaves(params: Mapping[str, Any], scope: Scope | None) -> None:
         raise Refusal("torch.func records nothing on the worker thread that called `apply`")
 
 
+def check_trainable(
+    params: Mapping[str, Tensor], own: Mapping[str, Tensor], handed_out: Collection[str]
+) -> None:
+    """Raise if `params` is being differentiated, and the module's trainable parameters are no longer its."""
+    if len(params) == len(own) and all(map(_requires_grad, own.values())):
+        return
+    tracked = [name for name, x in params.items() if x is not None and x.requires_grad]
+    if frozen := [name for name in tracked if name in handed_out and not own[name].requires_grad]:
+        raise UsageError(
+            f"The module's {listing(frozen, 3)} was frozen after gs.functional, but it is still in `params`, "
+            f"and would get a gradient. {CALL_AGAIN}"
+        )
+    new = [
+        name for name, x in own.items() if x.requires_grad and name not in params and name not in handed_out
+    ]
+    if tracked and new:
+        raise UsageError(
+            f"The module's {listing(new, 3)} was added or unfrozen after gs.functional, so it is not in "
+            f"`params` and would get no gradient. {CALL_AGAIN}"
+        )
+
+
 def with_hooks(
-    params: Mapping[str, Tensor], tracked: Mapping[str, Tensor], ownership: Ownership, scope: Scope | None
+    params: Mapping[str, Tensor],
+    tracked: Mapping[str, Tensor],
+    own: Mapping[str, Tensor],
+    scope: Scope | None,
 ) -> Mapping[str, Tensor]:
-    """`params`, whose `tracked` leaves run the hooks that are on the module's own parameters."""
-    own = ownership.parameters
+    """`params`, whose `tracked` leaves run the hooks that are on the module's `own` parameters."""
     if not any_has_hooks(own.values()):
         return params
     stand_ins = {name: x for name, x in tracked.items() if x is not own[name]}
     if names := [name for name in stand_ins if has_accumulation_hooks(own[name])]:
-        ownership.warnings.give(
-            f"The module's {listing(names, 3)} has a post-accumulate-grad hook, which will not run, since a "
-            "transform accumulates nothing into `.grad`. Do that work on the gradients that it returns.",
-            subject="hooks",
+        raise UsageError(
+            f"The module's {listing(names, 3)} has a post-accumulate-grad hook, which would not run, since a "
+            "tree's gradient never goes into `.grad`. Remove it, or pass the module itself to the transform."
         )
     hooked = {name: x for name, x in stand_ins.items() if tensor_hooks(own[name])}
     if scope is None:  # Nothing would take the hooks off the caller's tensors again, so they go on views.

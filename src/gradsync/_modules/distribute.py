@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.ownership import note_replaced
 from gradsync._collectives.distribute import check_on_mesh, choose_mesh, cut, distribute_tree
 from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
@@ -175,7 +174,6 @@ def _replace(
         id(old): as_sharded_parameter(successor(old, values[name])) for name, old in chosen.items()
     }
     replace_tensors(module, replacements)
-    note_replaced(replacements.values())
     for old in chosen.values():
         if isinstance(old, nn.Parameter):
             old.__class__ = _retired(type(old), call)

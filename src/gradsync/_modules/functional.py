@@ -7,17 +7,17 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.module_calls import ModuleCalls
-from gradsync._autodiff.ownership import CALL_AGAIN, Ownership, ownership_of
+from gradsync._autodiff.module_calls import ModuleCalls, ModuleRun
 from gradsync._autodiff.scope import Scope, active_scopes, is_nested
 from gradsync._autodiff.tracing import tracing
+from gradsync._binding.binding import Binding, check_kinds, read
+from gradsync._binding.handout import Handout, handouts
+from gradsync._binding.recompute import copied, without_torch_checkpoints
+from gradsync._binding.stale import Stale, copyable
+from gradsync._binding.substitution import ModuleCall, ScopeCalls, StatefulCall, StatelessCall
 from gradsync._errors import UsageError, listing
-from gradsync._modules.binding import Binding, check_kinds, read
-from gradsync._modules.call import ModuleCall, ScopeCalls, StatefulCall, StatelessCall
-from gradsync._modules.checks import check_leaves, check_names, with_hooks
+from gradsync._modules.checks import check_leaves, check_names, check_trainable, with_hooks
 from gradsync._modules.distribute import replicate_frozen
-from gradsync._modules.loaded_statistics import check_loaded_statistics
-from gradsync._modules.recompute import copied, without_torch_checkpoints
 from gradsync._torch.autograd import bypassing_modes
 from gradsync._torch.clones import clone_each
 from gradsync._torch.modules import posing_as_parameters
@@ -35,8 +35,8 @@ def functional(module: nn.Module) -> tuple[Tensors, "Apply"]:
 
     Returns:
         `(params, apply)`. `params` is a flat dict with the names and order of `named_parameters()`, and
-        shares memory with the module until the module's tensors are replaced, as by a cast or by
-        `load_state_dict(assign=True)`. `apply(params, *args, **kwargs)` calls the module, and
+        shares memory with the module. Once `opt.step` has returned new parameters, reading the module is an
+        error until `gs.assign_params`. `apply(params, *args, **kwargs)` calls the module, and
         `apply.call(params, lambda m: m.encode(x))` any part of it.
 
     Example:
@@ -79,11 +79,8 @@ def _trainable(module: nn.Module, call: str) -> Tensors:
         raise UsageError(f"{call} takes an nn.Module, but got a {type(module).__name__}.")
     check_kinds(module)
     replicate_frozen(module, call)
-    own = dict(module.named_parameters())
-    params = {name: x.detach() for name, x in own.items() if x.requires_grad}
-    ownership = ownership_of(module)
-    ownership.share(own, params)
-    ownership.handed_out.update(params)
+    params = {name: x.detach() for name, x in module.named_parameters() if x.requires_grad}
+    handouts.setdefault(module, Handout()).share(module, params)
     return params
 
 
@@ -94,17 +91,21 @@ class _Caller:
         self._module, self._names, self._state_names = module, names, set(state_names)
         self._binding: Binding | None = Binding(module)
 
-    def __getstate__(self) -> tuple[dict[str, Any], set[str]]:
-        edited = ownership_of(self._module).edits(dict(self._module.named_parameters()))
-        return vars(self) | {"_binding": None}, edited
+    def __getstate__(self) -> tuple[dict[str, Any], list[str]]:
+        changed = self._handout().changed(dict(self._module.named_parameters()))
+        return vars(self) | {"_binding": None, "_module": copyable(self._module, {id(self): self})}, changed
 
-    def __setstate__(self, state: tuple[dict[str, Any], set[str]]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any], list[str]]) -> None:
         vars(self).update(state[0])
         with contextlib.suppress(AttributeError):  # A module that holds its own `apply` is still being built.
-            own, ownership = dict(self._module.named_parameters()), ownership_of(self._module)
-            ownership.handed_out.update(self._names)
-            if not ownership.parameters:
-                ownership.start_as_copy(own, state[1])
+            self._handout().mark_changed(state[1])
+
+    def _handout(self) -> Handout:
+        if (handout := handouts.get(self._module)) is None:  # The module is a copy.
+            handout = Handout()
+            handout.share(self._module, self._names)
+            handouts[self._module] = handout
+        return handout
 
     def _prepare(self, params: Tensors) -> tuple[Binding, Mapping[str, Tensor], ScopeCalls | None]:
         """Check `params` against the module as it is now. Within a transform, once is enough for a tree."""
@@ -117,13 +118,14 @@ class _Caller:
         if self._binding is None or self._binding not in calls.bindings:
             self._binding = self._current_binding()
             calls.admit(self._binding, scopes[0])
-        params = _following_toggles(params, self._binding, scopes[0])
         key = id(self), id(params), torch.is_grad_enabled()
-        if key not in calls.checked or calls.checked[key][1] != len(params):
-            with bypassing_modes():
+        with bypassing_modes():
+            if key not in calls.checked or calls.checked[key][1] != len(params):
                 self._checked(self._binding, params, scopes[0])
-            calls.checked[key] = params, len(params)
-            scopes[0].exits.enter_context(posing_as_parameters(params.values(), self._note_type_test))
+                calls.checked[key] = params, len(params)
+                scopes[0].exits.enter_context(posing_as_parameters(params.values()))
+            if torch.is_grad_enabled():  # fn may freeze a layer between two calls.
+                check_trainable(params, self._binding.own_parameters, self._handout().names)
         return self._binding, params, calls
 
     def _current_binding(self) -> Binding:
@@ -133,40 +135,41 @@ class _Caller:
         return self._binding
 
     def _checked(self, binding: Binding, params: Tensors, scope: Scope | None) -> Mapping[str, Tensor]:
-        own, ownership = binding.own_parameters, ownership_of(self._module)
+        own = binding.own_parameters
         check_names(params, self._names, own, "params")
         check_leaves(params, scope)
-        ownership.check_edits(own, params)
         if scope is not None:
-            scope.state(ModuleCalls).trees.append((self._module, params))
+            constants = {} if len(params) == len(own) else {n: x for n, x in own.items() if n not in params}
+            run = ModuleRun(self._module, params, own, constants | self._own_buffers(binding))
+            scope.state(ModuleCalls).runs.append(run)
         if not torch.is_grad_enabled():
             return params
         tracked = {name: x for name, x in params.items() if x is not None and x.requires_grad}
-        if tracked and scope is not None:
-            ownership.note_gradient(tracked)
-            _check_complete(ownership, params)
-        return with_hooks(params, tracked, ownership, scope)
+        if tracked:
+            self._handout().check_unchanged(own, params)
+        return with_hooks(params, tracked, own, scope)
+
+    def _own_buffers(self, binding: Binding) -> Tensors:
+        """The buffers that a call takes from the module."""
+        return {}
 
     def _run(self, call: ModuleCall, fn: Callable[[Any], _T], is_whole: bool) -> _T:
-        with call.running(is_whole), posing_as_parameters(call.unflagged_parameters(), self._note_type_test):
+        with call.running(is_whole), posing_as_parameters(call.unflagged_parameters()):
             is_outside = torch.is_grad_enabled() and not is_nested()
-            output = without_torch_checkpoints(lambda: fn(self._module)) if is_outside else fn(self._module)
+            try:
+                output = (
+                    without_torch_checkpoints(lambda: fn(self._module)) if is_outside else fn(self._module)
+                )
+            finally:
+                if not active_scopes():  # A transform does this when it ends.
+                    call.binding.drop_aliases()
         if names := call.replaced_parameters():
-            ownership_of(self._module).warnings.give(
-                f"The module's forward pass assigns the parameter {listing(names, 3)}, which lasts only "
-                "until `apply` returns. Create parameters before gs.functional, and keep a value that "
-                "`forward` updates in a buffer, with `gs.functional_with_state`.",
-                subject="replaced",
+            raise UsageError(
+                f"The module's forward pass assigns the parameter {listing(names, 3)}, which would last only "
+                "until `apply` returns. Create parameters before gs.functional, keep a value that `forward` "
+                "updates in a buffer, or pass the module itself to the transform."
             )
         return output
-
-    def _note_type_test(self) -> None:
-        if tracing.is_trial:
-            ownership_of(self._module).warnings.give(
-                "fn tests `isinstance(x, nn.Parameter)`, which under `compile=True` is false for a trainable "
-                "parameter, so it may take another branch. Test `x is not None`, or leave out `compile`.",
-                subject="type test",
-            )
 
     def _traced(self, fn: Callable[[Any], _T], params: Tensors, buffers: Tensors) -> tuple[_T, Tensors]:
         """`fn(module)` and its buffers, in steps that the compiler follows. An eager run did the checks."""
@@ -209,6 +212,9 @@ class Apply(_Caller):
             )
         return output
 
+    def _own_buffers(self, binding: Binding) -> Tensors:
+        return binding.own_buffers()
+
 
 class ApplyWithState(_Caller):
     """A module as a function of its parameters and buffers, as `gs.functional_with_state` returns it."""
@@ -229,34 +235,13 @@ class ApplyWithState(_Caller):
         check_names(state, self._state_names, binding.buffer_names, "state")
         if len(state) < len(binding.buffer_names):  # A buffer that was added since joins the state.
             state = binding.own_buffers() | dict(state)
-        check_loaded_statistics(binding, state)
         tensors = {name: x for name, x in state.items() if isinstance(x, Tensor)}
         working = dict(state) | dict(zip(tensors, clone_each(list(tensors.values())), strict=True))
         call = StatefulCall(binding, leaves, calls, state, working)
         output = self._run(call, fn, is_whole)
+        if calls is not None:
+            with bypassing_modes():
+                own = binding.own_buffers()
+                live = {name for name in call.changed_buffers() if not isinstance(own.get(name), Stale)}
+            active_scopes()[0].state(ModuleCalls).changed_buffers.setdefault(self._module, set()).update(live)
         return output, read((slot, call.table(slot)) for slot in binding.buffers)
-
-
-def _following_toggles(params: Tensors, binding: Binding, scope: Scope) -> Tensors:
-    """`params`, with no gradient for the parameters that fn itself has frozen for this call."""
-    own, ownership = binding.own_parameters, ownership_of(binding.module)
-    if toggled := scope.state(ModuleCalls).toggled:
-        ownership.is_toggled |= not toggled.isdisjoint(map(id, own.values()))
-    if not ownership.is_toggled or not isinstance(params, Mapping):
-        return params
-    frozen = [name for name, x in params.items() if name in own and not own[name].requires_grad]
-    return {**params, **{name: params[name].detach() for name in frozen}} if frozen else params
-
-
-def _check_complete(ownership: Ownership, params: Tensors) -> None:
-    """Warn of trainable parameters that no tree has, since nothing would train them."""
-    own = ownership.parameters
-    if len(params) == len(own):
-        return
-    names = [name for name, x in own.items() if x.requires_grad and name not in params]
-    if names := [name for name in names if name not in ownership.handed_out]:
-        ownership.warnings.give(
-            f"The module's {listing(names, 3)} was added or unfrozen after gs.functional, so it is not in "
-            f"`params` and gets no gradient. {CALL_AGAIN}",
-            subject="incomplete",
-        )

@@ -18,7 +18,7 @@ from gradsync._collectives.broadcast import broadcast_tree
 from gradsync._collectives.distribute import channels_of, check_on_mesh, cut
 from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
-from gradsync._guard.checksum import fingerprint
+from gradsync._guard.hashes import fingerprint
 from gradsync._torch.modules import point_shard
 from gradsync._tree.distributed import Placement, is_distributed, local_of, own_rows
 from gradsync._tree.leaves import is_inexact

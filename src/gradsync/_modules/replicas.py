@@ -9,8 +9,11 @@ from gradsync._collectives.broadcast import broadcast_tree, check_tree
 from gradsync._collectives.sync_grads import average_grads
 from gradsync._errors import UsageError
 from gradsync._guard.channels import channel_of
+from gradsync._torch.modules import named_tensors
 from gradsync._transport.world import Group
-from gradsync._tree.structure import Tree, flatten, map_leaves
+from gradsync._tree.distributed import is_distributed
+from gradsync._tree.modules import modules_among
+from gradsync._tree.structure import Tree, flatten, join, map_leaves
 
 _T = TypeVar("_T")
 
@@ -20,7 +23,7 @@ def broadcast(tree: _T, src: int = 0, *, group: Group = None) -> _T:
 
     Args:
         tree: A pytree with the same structure, shapes and dtypes on every rank; leaves that are not tensors
-            are pickled. Or a module: all its parameters and buffers, frozen ones too, are filled in place.
+            are pickled. A module, alone or in the tree, has all its parameters and buffers filled in place.
         src: The rank to copy from, counted within `group`.
         group: The process group; by default the whole job.
 
@@ -36,7 +39,17 @@ def broadcast(tree: _T, src: int = 0, *, group: Group = None) -> _T:
     if isinstance(tree, nn.Module):
         broadcast_tree(_contents(tree), src, channel_of(group), in_place=True)
         return tree
-    result: _T = broadcast_tree(tree, src, channel_of(group), in_place=False)
+    leaves, structure = flatten(tree)
+    modules = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, nn.Module)}
+    if modules:
+        contents = {structure.paths[index]: _contents(module) for index, module in modules.items()}
+        broadcast_tree(contents, src, channel_of(group), in_place=True)
+    others = structure.unflatten([None if index in modules else leaf for index, leaf in enumerate(leaves)])
+    result: _T = broadcast_tree(others, src, channel_of(group), in_place=False)
+    if modules:
+        result = structure.unflatten(
+            [modules.get(index, leaf) for index, leaf in enumerate(flatten(result)[0])]
+        )
     return result
 
 
@@ -74,13 +87,20 @@ def sync_grads(module: nn.Module | Tree, *, group: Group = None) -> None:
         gs.sync_grads(model)
         ```
     """
-    parameters = map_leaves(_trainable, list(module) if isinstance(module, Iterator) else module)
+    given = list(module) if isinstance(module, Iterator) else module
+    parameters = map_leaves(_trainable, given)
     if not any(isinstance(leaf, Tensor) for leaf in flatten(parameters)[0]):
         raise UsageError(
             f"gs.sync_grads got a {type(module).__name__} with no parameter that requires grad. Pass the "
             "module, or a list of parameters. To average a tree of gradients, use `gs.all_mean`."
         )
-    average_grads(parameters, channel_of(group))
+    frozen = {
+        f"the module's {join(passed.path, name)!r}": x
+        for passed in modules_among(*flatten(given))
+        for name, x in passed.parameters.items()
+        if not x.requires_grad and not is_distributed(x)
+    }
+    average_grads(parameters, frozen, channel_of(group))
 
 
 def _contents(leaf: Any) -> Tree:
@@ -89,5 +109,5 @@ def _contents(leaf: Any) -> Tree:
 
 def _trainable(leaf: Any) -> Tree:
     if isinstance(leaf, nn.Module):
-        return {name: x for name, x in leaf.named_parameters() if x.requires_grad}
+        return {name: x for name, x in named_tensors(leaf)[0].items() if x.requires_grad}
     return None if isinstance(leaf, Tensor) and not leaf.requires_grad else leaf

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.ownership import note_update
 from gradsync._autodiff.scope import is_differentiated
 from gradsync._autodiff.tracing import tracing
+from gradsync._binding.handout import leave_behind
 from gradsync._errors import UsageError
 from gradsync._optim import sharded, stored_state, third_party
 from gradsync._optim.arguments import check_class, check_hyper
@@ -154,7 +154,6 @@ class Optimizer:
         recipe = self._recipe(hyper, lr_scale)
         leaves, is_distributed = self._planner.leaves(recipe, tree, paths, grad_leaves, opt_state, donate)
         new_state = dict(opt_state)
-        note_update([values[index] for index in leaves], [leaf.grad for leaf in leaves.values()], donate)
 
         moving = [leaf for leaf in leaves.values() if leaf.grad is not None]
         with torch.no_grad():
@@ -165,6 +164,8 @@ class Optimizer:
 
         # Fused kernels, and writes into a shard, do not advance a parameter's version counter.
         torch.autograd.graph.increment_version([values[i] for i in tree.owned if grad_leaves[i] is not None])
+        given = [index for index in leaves if index not in tree.owned]
+        leave_behind([values[index] for index in given], [leaves[index].param for index in given])
         for index, leaf in leaves.items():
             values[index] = leaf.param
             if leaf.state or leaf.path in new_state:

@@ -28,7 +28,7 @@ def value_and_grad(
     has_state: bool = False,
     reduce_state: Mapping[str, str] | None = None,
     loss_scale: LossScale | Scalar | None = None,
-    unused: Unused = "zeros",
+    unused: Unused = None,
     sync: bool = True,
     group: Group = None,
     wire_dtype: torch.dtype | None = None,
@@ -44,33 +44,36 @@ def value_and_grad(
     same bits. Building the transform is cheap, so a schedule may build it inside the loop.
 
     Args:
-        fn: A pure function that returns a scalar (named `"loss"`), or a nest of dicts, tuples and lists of
+        fn: A function that returns a scalar (named `"loss"`), or a nest of dicts, tuples and lists of
             them (named by dotted path). A loss may be a `gs.Mean`, or `None` for zero.
-        argnums: The position of the parameters, or a tuple of positions. They are any pytree, and
-            may come from `gs.distribute`.
+        argnums: The position of the parameters, or a tuple of positions. They are a module or any
+            pytree, which may hold modules, and may come from `gs.distribute`.
         weights: Loss name to a number or 0-d tensor, or a sequence for a tuple of losses; 1 where not given.
             The number 0 makes a metric, which is reported and never differentiated.
         masks: Loss name to a prefix of the parameter tree with bools, numbers or tensors. See `gs.mask`.
         stop: Loss name to the tag, or tags, that it holds constant. See `gs.tag`.
         has_aux: `fn` returns `(losses, aux)`. `aux` is detached and stays on its rank.
         has_state: `fn(params, state, ...)` returns `(losses, new_state)` or `(losses, new_state, aux)`.
-            By default floating state becomes the mean over ranks, and other state rank 0's.
-        reduce_state: A glob on the state's dotted paths to how the ranks' values combine: `"mean"`, `"sum"`
+        reduce_state: A glob on the state's dotted paths, or on the names of a module's buffers, to how the
+            ranks' values combine. What it does not name must be the same on every rank, but for a norm
+            layer's running statistics. The reductions are `"mean"`, `"sum"`
             (the old value plus every rank's change), `"min"`, `"max"`, `"first"` (rank 0's) or `"local"`.
         loss_scale: A `gs.LossScale` or a number, for float16. Values and gradients come back unscaled.
         unused: What a leaf gets if no rank used it: `"zeros"`, or `"none"` so that optimizers leave it alone.
+            By default a module's parameter gets `None`, and any other leaf zeros.
         sync: With `False`, this rank's own results and no collective. Such a transform can be nested.
         group: The process group; by default the whole job.
         wire_dtype: The dtype in which gradients travel; by default the widest present, float32 at least.
         overlap: Send each bucket of the gradient as soon as it is complete, during the backward pass.
         engine: `"func"` runs `fn` under `torch.func.vjp`, and `"autograd"` under plain autograd. `"auto"`
-            starts with the first, and changes to the second for code that `torch.func` cannot run.
+            takes the second if a module is among the arguments, or if `torch.func` cannot run `fn`.
         compile: Compile the forward pass and the backward passes as one graph. A call that compiles
             first runs `fn` eagerly as well.
 
     Returns:
         A function with `fn`'s arguments that returns `(value, grads)`. `value` is shaped like `fn`'s result,
-        with the global losses unweighted; `grads` is shaped like the parameters.
+        with the global losses unweighted; `grads` is shaped like the parameters, with a dict by name in
+        place of each module.
 
     Example:
         ```python
@@ -155,13 +158,20 @@ def value_and_jacobian(
     return Step(_config("gs.value_and_jacobian", fn, argnums, options, per_loss=True))
 
 
-def evaluate(fn: Callable[..., Any], *, has_aux: bool = False, group: Group = None) -> Step:
+def evaluate(
+    fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    reduce_state: Mapping[str, str] | None = None,
+    group: Group = None,
+) -> Step:
     """Reduce losses and metrics as `gs.value_and_grad` does, and take no gradient.
 
     Args:
         fn: Returns a nest of scalars, `gs.Mean`s and `None`s. It runs under `torch.no_grad()`. With
             `gs.Microbatches(loader)` as an argument, a whole data set takes one all-reduce.
         has_aux: `fn` returns `(losses, aux)`.
+        reduce_state: How the buffers of a module among the arguments combine, as in `gs.value_and_grad`.
         group: The process group; by default the whole job.
 
     Returns:
@@ -173,7 +183,8 @@ def evaluate(fn: Callable[..., Any], *, has_aux: bool = False, group: Group = No
         assert accuracy(gs.Microbatches([torch.tensor([1, 1, 1]), torch.tensor([0])])) == 0.75
         ```
     """
-    return Step(StepConfig(fn, Options("gs.evaluate", (), has_aux=has_aux, group=group), LossOptions()))
+    options = Options("gs.evaluate", (), has_aux=has_aux, reduce_state=reduce_state, group=group)
+    return Step(StepConfig(fn, options, LossOptions()))
 
 
 def _config(

@@ -1,6 +1,7 @@
 """The forward pass of one piece, run eagerly."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,13 +12,17 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.forward.fallback import run_forward
 from gradsync._autodiff.forward.run import ForwardRun, Task
 from gradsync._autodiff.generators import keeping_generators
+from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.refusals import advising
 from gradsync._autodiff.release import release
-from gradsync._autodiff.scope import Scope
+from gradsync._autodiff.scope import Scope, active_scopes
 from gradsync._autodiff.tags import Tags
+from gradsync._binding.handout import handed_out
 from gradsync._guard.channels import alone
 from gradsync._step.arguments.call import Call, Piece, split_result
+from gradsync._step.arguments.modules import keeping_buffers
 from gradsync._step.losses.parse import Losses, parse
+from gradsync._step.state.applied import Applied, applied_modules
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.profiler import named_range
@@ -43,6 +48,7 @@ class Forward(NamedTuple):
     """The eager run, which has the graph."""
     gradients: Mapping[tuple[str, str], Mapping[int, Tensor]] = {}
     """What a compiled graph has already computed instead, by row and kind."""
+    applied: Sequence[Applied] = ()
 
     @property
     def has_any_collectives(self) -> bool:
@@ -59,16 +65,19 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
 
     def call_fn(inputs: Sequence[Tensor]) -> tuple[Losses, Tree, Tree]:
         args, kwargs = call.arguments(inputs, state, piece)
+        if call.modules:
+            call.modules.enter(active_scopes()[-1], call.originals, inputs)
         with named_range("forward", call.options.call):
             losses, new_state, aux = split_result(call.fn(*args, **kwargs), call.options)
+        call.modules.read_buffers()
         return parse(losses, piece.weight), new_state, aux
 
     if not call.options.differentiates:
         with advising(is_evaluating=True), Scope(piece.number) as scope, torch.no_grad():
             scope.level = func_level()
             losses, _, aux = call_fn([])
-            tags = scope.state(Tags).produced
-        yield Forward(losses.map(_released), None, release(aux), tags)
+            tags, applied = scope.state(Tags).produced, applied_modules(scope.state(ModuleCalls), [])
+        yield Forward(losses.map(_released), None, release(aux), tags, applied=applied)
         return
 
     def trained(result: tuple[Losses, Tree, Tree]) -> dict[str, Tensor]:
@@ -88,19 +97,25 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         call.inputs,
         write_counts(call.inputs),
         call.params,
+        own=frozenset() if call.modules.is_substituted else call.owned,
+        module_parameters=call.modules.parameters
+        if call.modules and not call.modules.is_substituted
+        else None,
+        handed_out=handed_out,
         stopped=call.loss_options.stopped,
         piece=piece.number,
         fn=call.fn,
-        batch=call.batch(piece),
-        state=state,
+        batch=functools.partial(call.batch, piece),
         is_scaled=isinstance(call.scale, Tensor) or call.scale != 1,
-        must_audit=call.is_first,
+        is_first=call.cache.last_shape is None,
     )
     before = call.user_collectives()
     run = run_forward(task, call.cache.history)
     with run.differentiating():
         losses, new_state, aux = run.result
         scope = run.scope
+        if scope.level > 0:
+            call.modules.store_buffers()
         yield Forward(
             losses.map(without_dead_wrappers if run.is_differentiated else _released),
             map_tensors(without_dead_wrappers, new_state) if run.is_differentiated else release(new_state),
@@ -109,6 +124,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             scope.state(CollectiveChain).has_collectives,
             call.user_collectives() != before,
             run,
+            applied=applied_modules(scope.state(ModuleCalls), run.inputs),
         )
 
 
@@ -118,6 +134,7 @@ def dry_run(call: Call, piece: Piece, state: Tree, keep_collectives: bool = Fals
     with (
         alone(keep_collectives),
         keeping_generators(call.params.device or default_device()),
+        keeping_buffers(call.modules),
         undoing_writes(),
         run_eagerly(*call.with_copies(piece), state) as forward,
     ):

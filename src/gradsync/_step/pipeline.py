@@ -41,15 +41,16 @@ def run_call(
     with channel.reserved() if channel else contextlib.nullcontext():
         try:
             call = Call(config, args, kwargs, channel, is_first=last is None)
-            last = last or call.cache.last_shape
+            guess = last or call.cache.last_shape
             accumulator = Accumulator(call.state, call.dtype)
             if channel is None:
                 gradients = LocalGradients(call, accumulator)
             else:
-                gradients = SyncedGradients(call, accumulator, channel, last.kinds if last else {})
+                gradients = SyncedGradients(call, accumulator, channel, guess.kinds if guess else {})
             collectives = UserCollectives(call)
             for piece in call.pieces():
                 _run_piece(call, piece, accumulator, gradients, collectives)
+            call.replicated.check_rules(accumulator.state)
             result = gradients.finish()
             collectives.check_counts()
         except BaseException as error:
@@ -64,14 +65,20 @@ def run_call(
                 channel.failures += 1  # The peers learn of it in the next exchange.
             raise
 
-    _warn_of_missing_tags(call, accumulator)
+    for tag in result.missing_tags:
+        raise UsageError(
+            f"stop names the tag {tag!r}, which fn has not produced on any rank, so nothing was stopped. "
+            f"Mark the tensor with `x = gs.tag(x, name)`.{did_you_mean(tag, call.cache.tags)}"
+        )
     if result.kinds != accumulator.kinds:  # The peers have filled in a `None`, and so brought new names.
         call.loss_options.check(result.kinds)
     if ALL_ABSENT in result.kinds:
-        result = _all_absent(result, last)
-    structure = structure_for(result.kinds, [accumulator.structure, last and last.structure])
-    call.cache.last_shape = ResultShape(result.kinds, structure)
-    return Finished(call, accumulator, result, call.cache.last_shape)
+        result = _all_absent(result, last or call.cache.last_shape_of(call.fn))
+    structure = structure_for(result.kinds, [accumulator.structure, guess and guess.structure])
+    shape = ResultShape(result.kinds, structure)
+    if shape != last:
+        call.cache.note_result(call.fn, shape)
+    return Finished(call, accumulator, result, shape)
 
 
 def _run_piece(
@@ -105,17 +112,6 @@ def _check_place(options: Options) -> None:
         raise UsageError(
             f"A nested {options.call} cannot be compiled. Inside fn use `torch.func.grad` or "
             "`gs.penalties.input_grad`, or give the outer transform `compile=False`."
-        )
-
-
-def _warn_of_missing_tags(call: Call, accumulator: Accumulator) -> None:
-    if not accumulator.totals:
-        return
-    for tag in sorted(call.loss_options.stopped - accumulator.tags):
-        call.cache.warnings.give(
-            f"stop names the tag {tag!r}, which fn did not produce, so nothing was stopped there. Mark the "
-            f"tensor with `x = gs.tag(x, name)`.{did_you_mean(tag, accumulator.tags)}",
-            subject=f"tag {tag}",
         )
 
 

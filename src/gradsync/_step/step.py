@@ -14,6 +14,7 @@ from gradsync._step.losses.parse import LONE, ResultShape, rebuild
 from gradsync._step.pipeline import run_call
 from gradsync._step.planning.plan import TOTAL
 from gradsync._step.reports.explain import Explanation, explain
+from gradsync._step.state.applied import tell_modules
 from gradsync._tree.structure import Tree
 
 
@@ -24,10 +25,10 @@ class Step:
         if isinstance(config.fn, torch.nn.Module) or not callable(config.fn):
             raise UsageError(
                 f"{config.options.call} takes a function of the parameters, but got a "
-                f"{type(config.fn).__name__}. Take `params, apply = gs.functional(module)`, and write "
-                "`def loss(params, batch): ...`."
+                f"{type(config.fn).__name__}. Write `def loss(model, batch): ...`, and pass the model in."
             )
         self._config, self._with_values = config, with_values
+        self.__wrapped__ = config.fn
         self._last_shape: ResultShape | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +38,7 @@ class Step:
         options = self._config.options
         call, accumulator, result, shape = run_call(self._config, args, kwargs, self._last_shape)
         self._last_shape = shape
+        tell_modules(accumulator.applied, call.originals, options.has_state)
         extras = []
         if options.has_state:
             extras.append(result.state)
@@ -74,15 +76,18 @@ def config_of(step: Step) -> StepConfig:
 
 def _gradients(result: Result, call: Call) -> Tree:
     """The result's rows, shaped like the parameters."""
-    specs, keep_none = call.params.grad_specs, call.options.unused == "none"
+    specs, inexact = call.params.grad_specs, call.params.inexact
 
     def leaves_of(row: str) -> list[Any]:
         return list(map(result.rows.get(row, {}).get, call.params.input_positions))
 
     if call.options.per_loss:
         names = [name for name in result.kinds if not call.loss_options.is_metric(name or LONE)]
-        return Jacobian({name or LONE: leaves_of(name) for name in names}, call.structure, specs, keep_none)
+        optional = frozenset(inexact[index] for index in call.optional)
+        return Jacobian({name or LONE: leaves_of(name) for name in names}, call.structure, specs, optional)
     leaves = leaves_of(TOTAL)
-    if not keep_none:
-        leaves = [spec.zeros() if x is None and spec else x for x, spec in zip(leaves, specs, strict=True)]
+    if len(found := result.rows.get(TOTAL, {})) < len(inexact):
+        for index, position in enumerate(inexact):
+            if index not in found and index not in call.optional:
+                leaves[position] = call.params.specs[position].zeros()
     return call.structure.unflatten(leaves)

@@ -87,6 +87,10 @@ def is_reentrant_checkpoint(node: Node) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 
 
+def is_error_node(node: Node) -> bool:
+    return type(node) is _C._functions.Error
+
+
 def is_function(node: Node) -> bool:
     """Whether `node` stands for an `autograd.Function`, and so runs Python."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)

@@ -1,8 +1,7 @@
 """Where a module keeps its tensors."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,37 +45,13 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in vars(module)[SUBMODULES] or module._compiled_call_impl is not None
 
 
-class _ParameterFlag:
-    """A value for `Tensor._is_param`, which `isinstance(x, nn.Parameter)` consults.
-
-    It is true only for the user's code. If torch saw a parameter, `self.alias = self.weight` would register
-    the stand-in with the module, and gradsync's checks must tell a stand-in from the module's own.
-    """
-
-    def __init__(self, on_asked: Callable[[], None]) -> None:
-        self._on_asked = on_asked
-
-    def __bool__(self) -> bool:
-        caller = sys._getframe(1).f_back  # The frame between is `Parameter`'s `__instancecheck__`.
-        package = caller.f_globals.get("__name__", "").partition(".")[0] if caller else ""
-        if package in ("torch", "gradsync"):
-            return False
-        self._on_asked()
-        return True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a stand-in is a plain tensor, since nothing would take the flag off it."""
-        return bool, ()
-
-
 @contextlib.contextmanager
-def posing_as_parameters(tensors: Iterable[Any], on_asked: Callable[[], None]) -> Iterator[None]:
+def posing_as_parameters(tensors: Iterable[Any]) -> Iterator[None]:
     """Have `tensors` pass `isinstance(x, nn.Parameter)`, on which a forward pass may branch."""
-    flag = _ParameterFlag(on_asked)
     flagged = [x for x in tensors if type(x) is Tensor and "_is_param" not in x.__dict__]
     try:
         for x in flagged:
-            x.__dict__["_is_param"] = flag
+            x.__dict__["_is_param"] = True
         yield
     finally:
         for x in flagged:

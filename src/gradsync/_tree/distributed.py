@@ -105,3 +105,14 @@ def own_rows(whole: Tensor, placement: Placement | None) -> Tensor:
 def sharding_of(placement: Placement | None) -> Placement | None:
     """`placement`, if it leaves a rank only a part of the leaf."""
     return placement if placement and placement.shards > 1 else None
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """Where this rank's part of each tensor starts in memory. It is 0 for one with no memory of its own."""
+    try:
+        found = list(map(Tensor.data_ptr, tensors))
+    except RuntimeError:
+        return [0] if len(tensors) == 1 else [address for x in tensors for address in addresses([x])]
+    if 0 in found:  # A DTensor has the address 0.
+        return [x.data_ptr() for x in shards_of(tensors)]
+    return found

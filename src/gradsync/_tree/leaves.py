@@ -97,7 +97,7 @@ def reject_hidden_tensors(leaves: Sequence[Any], structure: Structure, what: str
         if isinstance(leaf, Tensor):
             continue
         if isinstance(leaf, nn.Module):
-            fix = "Take `params, apply = gs.functional(module)` and pass `params`."
+            fix = "Pass `dict(module.named_parameters())`, or the `params` from `gs.functional(module)`."
         elif dataclasses.is_dataclass(leaf) or hasattr(leaf, "__next__") or holds_tensors(leaf):
             fix = (
                 "Use a dict or a NamedTuple, or register the class with "

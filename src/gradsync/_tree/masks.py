@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._tree.leaves import Spec, reject_hidden_tensors
+from gradsync._tree.modules import flatten_parameters
 from gradsync._tree.structure import Tree, flatten, prefixes
 
 MaskLeaf: TypeAlias = bool | float | Tensor
@@ -24,7 +25,7 @@ def mask(params: Tree, *, only: Selector | None = None, without: Selector | None
     """Build a mask from globs on the dotted paths of `params`, or from predicates.
 
     Args:
-        params: The tree that the mask is for.
+        params: The tree that the mask is for. A module stands for the dict of its trainable parameters.
         only: An `fnmatch` glob, in which `*` crosses dots; a function of a leaf's path and the leaf; or a
             list of those. A leaf must match one. By default all leaves do.
         without: The same, for leaves to leave out even where `only` matches.
@@ -40,7 +41,7 @@ def mask(params: Tree, *, only: Selector | None = None, without: Selector | None
         assert gs.mask(params, only=lambda path, leaf: leaf.ndim < 2)["head"]
         ```
     """
-    leaves, structure = flatten(params)
+    leaves, structure, *_ = flatten_parameters(params)
     reject_hidden_tensors(leaves, structure, "the parameters")
     paths = structure.paths
     kept = set(paths) if only is None else paths_picked_by(only, paths, leaves, "only")

@@ -66,8 +66,8 @@ class Tail(NamedTuple):
     """The number of floats in the state."""
     dtype: torch.dtype = torch.float32
     """The narrowest dtype that will do."""
-    state_fields: Mapping[str, str] = {}
-    """A description of each leaf of the state, on which the ranks must agree."""
+    fields: Mapping[str, str] = {}
+    """What else the ranks must agree on, such as each leaf of the state."""
     loss_kinds: Mapping[str, str] = {}
     """The kind of each loss."""
 
@@ -109,7 +109,7 @@ class BufferLayout:
         """The buckets that have a scalar in the tail, which says when they were complete."""
         self.size = self.state_span.stop + tail.scalars + len(self.timed_buckets) + CHECKSUM_SIZE
 
-        self._fields = {**params.describe(params.inexact), **tail.state_fields}
+        self._fields = {**params.describe(params.inexact), **tail.fields}
         self._fields["the gradients on the wire"] = "; ".join(
             f"{len(inputs)} leaves ({hash(tuple(inputs)) % 10**6}) for {row}" for row, inputs in rows.items()
         )

@@ -4,7 +4,8 @@ A gate that returns `None` cuts its path for torch's own operators. But autograd
 it, and hands zeros to an `autograd.Function` there, and `None` to a hook.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -27,17 +28,27 @@ def grad_through_gates(
     create_graph: bool,
 ) -> Grads:
     """`grad_of`, which does not walk what can be reached only through a closed gate."""
+    with through_gates(roots, targets) as wanted:
+        grads = grad_of(roots, seeds, list(wanted.values()), retain=retain, create_graph=create_graph)
+    if len(wanted) == len(targets):
+        return grads
+    return list(map(dict(zip(wanted, grads, strict=True)).get, range(len(targets))))
+
+
+@contextlib.contextmanager
+def through_gates(roots: Sequence[Tensor], targets: Sequence[Any]) -> Iterator[dict[int, Any]]:
+    """Enclose a pass from `roots`. It yields, by position, the targets that no closed gate cuts off."""
     states = [scope.state(Tags) for scope in active_scopes()]
     if not any(tags.closed or any(x is None for x in tags.substitutes.values()) for tags in states):
-        return grad_of(roots, seeds, targets, retain=retain, create_graph=create_graph)
+        yield dict(enumerate(targets))
+        return
     starts = [root.grad_fn for root in roots]
     everything = reachable(starts)
     behind = everything - reachable(starts, set(filter(passes_no_gradient, everything)))
     cut = set(map(id, leaves_among(behind))) - set(map(id, roots))
-    wanted = {index: x for index, x in enumerate(targets) if id(x) not in cut}
     try:
         with silenced(list(behind)):
-            grads = grad_of(roots, seeds, list(wanted.values()), retain=retain, create_graph=create_graph)
+            yield {index: x for index, x in enumerate(targets) if id(x) not in cut}
     except (TypeError, AttributeError) as error:
         if behind and "NoneType" in str(error):
             raise UsageError(
@@ -45,7 +56,6 @@ def grad_through_gates(
                 "Have the hook return at once in that case."
             ) from error
         raise
-    return list(map(dict(zip(wanted, grads, strict=True)).get, range(len(targets))))
 
 
 def drop_zero_second_derivatives(roots: Sequence[Tensor]) -> None:

@@ -1,88 +1,106 @@
 """Choosing the engine for a run of a loss function.
 
 [Note: engine="auto"]
+A function of trees runs under torch.func. If that refuses it, it runs again under plain autograd, which its
+later calls then start with. The second run draws the same random numbers, and its collectives return their
+logged results, so one rank may fall back alone. Only the outermost transform decides.
 
-fn first runs under torch.func. If that refuses it, or might get it wrong, the run is undone and fn runs again
-under plain autograd, which its later calls then start with. The second run draws the same random numbers, and
-its collectives return their logged results, so one rank may fall back alone. All of this is decided before
-the first backward pass. Only the outermost transform decides: a nested one uses the engine around it.
+Running twice is right only if the first run leaves no other trace. So a function's first run, and the one
+after each new graph, is a *trial*: a `Snapshot` holds all that the function can reach, and a `Probe` refuses
+the calls that torch.func allows but might get wrong. A function stays with torch.func only if its trial
+changed nothing. One that can reach something which cannot be restored, such as an iterator, gets no trial,
+and runs once, under plain autograd.
 """
 
 import traceback
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
-from gradsync._autodiff import findings
 from gradsync._autodiff.collective_log import CollectiveLog
 from gradsync._autodiff.forward.audit import check_unwritten
 from gradsync._autodiff.forward.history import EngineHistory
-from gradsync._autodiff.forward.rollback import Rollback
 from gradsync._autodiff.forward.run import ForwardRun, Task
-from gradsync._autodiff.refusals import reason_to_leave_func, refusing_torch_collectives
-from gradsync._autodiff.scope import active_scopes, is_nested
-from gradsync._torch.autograd import next_node_number, node_number
-from gradsync._torch.func import is_wrapper
+from gradsync._autodiff.forward.snapshot import Snapshot
+from gradsync._autodiff.generators import generator_states, set_generators
+from gradsync._autodiff.refusals import Refusal, reason_to_leave_func, refusing_torch_collectives
+from gradsync._autodiff.scope import is_nested
+from gradsync._errors import UsageError
 
 
 def run_forward(task: Task, history: EngineHistory) -> ForwardRun:
     """Run `task` under the engine that suits it."""
-    is_outermost = not is_nested()
-    is_watched = is_outermost and history.begin_run()
-    if history.is_automatic and history.engine == "func" and is_outermost:
-        return _run_with_fallback(task, history, is_watched)
-    # A nested "auto" asks for plain autograd, since `record` then joins an enclosing torch.func by itself.
-    engine = "autograd" if history.is_automatic and active_scopes() else history.engine
-    return ForwardRun(task, history, engine, is_watched, CollectiveLog())
-
-
-def _run_with_fallback(task: Task, history: EngineHistory, is_watched: bool) -> ForwardRun:
-    """Run `task` under torch.func, or failing that under plain autograd."""
-    log, rollback = CollectiveLog(), Rollback()
-    rollback.save_torch_generators(task.inputs[0].device)
-    others = rollback.save_other_generators() if is_watched or history.uses_other_generators else None
-    first_node = next_node_number()
-    rollback.save_batch(task.batch, is_thorough=is_watched)
-    if is_watched:  # Most refusals come at the first run, and only that one pays for a full search.
-        rollback.save_code(task.fn)
-    modules: list[nn.Module] = []
-
-    def save_module(module: nn.Module, attributes: list[dict[str, Any]]) -> None:
-        modules.append(module)
-        rollback.save_attributes(attributes)
-        if is_watched:
-            rollback.save_code(module)
-
-    try:
-        with refusing_torch_collectives():
-            run = ForwardRun(task, history, "func", is_watched, log, save_module)
-    except RuntimeError as error:
-        if (reason := reason_to_leave_func(error)) is None:
-            raise
-        for cause in filter(None, (error, error.__cause__)):
-            traceback.clear_frames(cause.__traceback__)  # They hold the refused run's activations.
-    else:
-        if is_watched:
-            history.uses_other_generators |= others != Rollback().save_other_generators()
-        return run
-    check_unwritten(task.inputs, task.writes, task.params)
-    rollback.restore()
-    effect = _lasting_effect(task, modules, first_node)
-    run = ForwardRun(task, history, "autograd", True, log)
-    history.engine, history.reason = "autograd", reason
-    if effect:
-        run.warnings.append(findings.repeated_effect(effect, reason))
+    if not history.may_fall_back:
+        return ForwardRun(task, history, history.engine)
+    if is_nested():  # Plain autograd joins an enclosing torch.func by itself.
+        return ForwardRun(task, history, "autograd")
+    attempts = _Attempts(task, history)
+    outcome = attempts.trial() if history.needs_trial else attempts.steady()
+    if isinstance(outcome, ForwardRun):
+        return outcome
+    with attempts.log.running():
+        run = ForwardRun(task, history, "autograd")
+    history.leave_func(outcome)
     return run
 
 
-def _lasting_effect(task: Task, modules: list[nn.Module], first_node: int) -> str | None:
-    """What the rollback could not undo, as the middle of the sentence "on this call ... twice"."""
-    search = Rollback()
-    search.save_batch(task.batch, is_thorough=True)
-    search.save_code(task.fn)
-    if search.has_iterator():
-        return "any iterator that it reads has moved on"
-    for module in modules:
-        search.save_code(module)
-    has_results = any(is_wrapper(x) and node_number(x) >= first_node for x in search.tensors)
-    return "what it stores was stored" if has_results else None
+class _Attempts:
+    """The runs of one task under torch.func. Each gives a finished run, or the reason why it was undone."""
+
+    def __init__(self, task: Task, history: EngineHistory) -> None:
+        self._task, self._history, self.log = task, history, CollectiveLog()
+        self._generators = generator_states(task.inputs[0].device)
+
+    def trial(self) -> ForwardRun | str:
+        snapshot = Snapshot(self._task.fn, self._task.batch())
+
+        def save(module: nn.Module) -> None:
+            snapshot.add(module)
+            if snapshot.obstacle:
+                raise Refusal(snapshot.obstacle)
+
+        outcome = snapshot.obstacle or self._run(save, is_probed=True)
+        if isinstance(outcome, str):
+            snapshot.restore()
+        else:
+            outcome.afterwards = lambda: self._conclude(snapshot.change())
+        return outcome
+
+    def _conclude(self, change: str) -> None:
+        self._history.needs_trial = False
+        if change:
+            self._history.leave_func(f"fn changes {change}, and so could not be run twice")
+
+    def steady(self) -> ForwardRun | str:
+        outcome = self._run()
+        if isinstance(outcome, ForwardRun):
+            return outcome
+        # Nothing was saved. Repeating the refused run shows whether it has left a trace.
+        snapshot = Snapshot(self._task.fn, self._task.batch())
+        if not snapshot.obstacle and isinstance(again := self._run(snapshot.add), ForwardRun):
+            with again.differentiating():  # This ends its scope.
+                pass
+        if trace := snapshot.obstacle or ((change := snapshot.change()) and f"fn changes {change}"):
+            snapshot.restore()
+            self._history.leave_func(outcome)
+            raise UsageError(
+                f"{outcome}, and fn cannot be run again under plain autograd, since {trace}. Pass "
+                '`engine="autograd"`, or pass a module in place of its tree. Either runs fn once.'
+            )
+        return outcome
+
+    def _run(
+        self, save: Callable[[nn.Module], None] | None = None, is_probed: bool = False
+    ) -> ForwardRun | str:
+        task = self._task
+        try:
+            with refusing_torch_collectives(), self.log.running():
+                return ForwardRun(task, self._history, "func", is_probed, save)
+        except RuntimeError as error:
+            if (reason := reason_to_leave_func(error)) is None:
+                raise
+            for cause in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(cause.__traceback__)  # They hold the refused run's activations.
+        check_unwritten(task.inputs, task.writes, task.params.names)
+        set_generators(task.inputs[0].device, self._generators)
+        return reason

@@ -3,45 +3,27 @@
 from collections.abc import Hashable
 
 from gradsync._autodiff.engines import Engine
-from gradsync._autodiff.ownership import Ownership, WarnOnce
-from gradsync._recent import keep_recent
-
-_WATCH_PERIOD = 101  # A prime, so that it comes to every phase of what fn does on every n-th step.
 
 
 class EngineHistory:
-    """The engine and the finished checks of one function. It is cached with that function's plans."""
+    """The engine of one function, which is cached with that function's plans. See `fallback.py`."""
 
-    def __init__(self, engine: str) -> None:
-        self.is_automatic = engine == "auto"
-        self.engine: Engine = "autograd" if engine == "autograd" else "func"
+    def __init__(self, engine: str, has_modules: bool) -> None:
+        self.engine: Engine = (
+            "func" if engine == "func" or (engine == "auto" and not has_modules) else "autograd"
+        )
         """The engine that the next call starts with."""
-        self.reason = ""
-        """Why `engine="auto"` left torch.func, as `step.explain` shows it."""
-        self.passed: dict[Hashable, None] = {}
-        """The graphs that have passed the checks, known by their size and their losses."""
-        self.uses_other_generators = False
-        """Whether fn has drawn from Python's or NumPy's generator, whose states are slow to save."""
-        self._runs_until_watch, self._events = 0, Ownership.events
-        self.warnings = WarnOnce()
+        self.may_fall_back = engine == "auto" and self.engine == "func"
+        self.reason = "a module is among the arguments" if engine == "auto" and has_modules else ""
+        """Why `engine="auto"` does not use torch.func, as `step.explain` shows it."""
+        self.needs_trial = True
+        """Whether the next run under torch.func is a trial."""
+        self.graphs: set[Hashable] = set()
+        """The graphs that torch.func has recorded, known by their size."""
+        self.reentering: dict[str, bool] = {}
+        """What `Accumulation` has learnt of the `autograd.Function`s."""
+        self.linear_functions: set[str] = set()
+        """The `autograd.Function`s that are known to add no gradient of their own."""
 
-    def begin_run(self) -> bool:
-        """Count a run that is about to start, and return whether to follow each of its operators.
-
-        That is so for the first run, after a change to the graph or the modules, and then at intervals.
-        """
-        if self._events != Ownership.events:
-            self._runs_until_watch, self._events, self.passed = 0, Ownership.events, {}
-        self._runs_until_watch -= 1
-        return self._runs_until_watch < 0
-
-    def note_watched(self) -> None:
-        """A watched run has got to its end."""
-        self._runs_until_watch = _WATCH_PERIOD - 1
-
-    def note_passed(self, graph: Hashable) -> None:
-        """A new graph has passed the checks."""
-        keep_recent(self.passed, graph, None, 64)
-        # A function whose graph is always new, such as an adaptive solver, must not always be watched.
-        if len(self.passed) <= 8:
-            self._runs_until_watch = 0
+    def leave_func(self, reason: str) -> None:
+        self.engine, self.may_fall_back, self.reason = "autograd", False, reason

@@ -116,7 +116,7 @@ def _under_autograd(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) 
 def _under_func(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> Any:
     """Run `fn`, drop its graph, and attach a `_Recompute` node to its outputs."""
     writes = write_counts(tensors)
-    marks = [(gates := scope.state(Tags).gates, len(gates)) for scope in snapshot.scopes]
+    marks = [(tags := scope.state(Tags), len(tags.gates)) for scope in snapshot.scopes]
     tokens = {chain: chain.token for chain in open_chains(snapshot.scopes)}
     capture = Capture()
     with snapshot.log.running():
@@ -125,8 +125,8 @@ def _under_func(replay: Replay, tensors: list[Tensor], snapshot: _Snapshot) -> A
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and is_tracked(leaf)]
     outputs = [*(leaves[index] for index in places), *_last_tokens(chains)]
     capture.check(outputs)
-    for gates, mark in marks:  # These gates go with the graph, so no pass can end at them.
-        gates[mark:] = [(name, None) for name, _ in gates[mark:]]
+    for tags, mark in marks:  # These gates go with the graph.
+        tags.hide_gates(mark)
     if not outputs:
         return structure.unflatten(leaves)
 

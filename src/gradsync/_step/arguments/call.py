@@ -10,22 +10,26 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.scope import is_differentiated
 from gradsync._collectives.data import refuse_padding
 from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._recent import keep_recent
+from gradsync._step.arguments.modules import CallModules, modules_in
 from gradsync._step.arguments.options import Options, StepConfig
 from gradsync._step.losses.parse import Kinds
 from gradsync._step.planning.cache import cache_of
 from gradsync._step.planning.plan import Plan, make_plan
-from gradsync._step.state.transfer import StateLayout, StateTransfer
+from gradsync._step.state.replicated import Replicated
+from gradsync._step.state.transfer import StateLayout
 from gradsync._torch.clones import clone_each
 from gradsync._transport.world import default_device
+from gradsync._tree.modules import Parameters, flatten_parameters
 from gradsync._tree.objects import copy_batch
 from gradsync._tree.scalars import Scalar, on_host
-from gradsync._tree.signature import signature_of
-from gradsync._tree.structure import Structure, Tree, flatten
+from gradsync._tree.signature import Signature, signature_of
+from gradsync._tree.structure import Tree, flatten
 from gradsync._values.microbatches import Microbatches, rows_of, source_of
 from gradsync._wire.buffer_layout import WireOptions
 
@@ -58,7 +62,7 @@ class Call:
     """The parameters, state and micro-batches among a call's arguments.
 
     The *inputs* are the floating and complex leaves of the parameters, sorted by path, and gathered if they
-    are distributed.
+    are distributed. A module among the parameters stands for its trainable parameters.
     """
 
     def __init__(
@@ -75,8 +79,6 @@ class Call:
                 f"{self.options.call} cannot run under torch.inference_mode(). Use `gs.evaluate` there."
             )
         self.channel = channel
-        self.is_first = is_first
-        """Whether the `Step` has never run. It may share a cache with another closure, so it is audited."""
         self._positions = _positions(self.options.argnums, self.options.has_state, len(args))
         self._positional_count, self._given = len(args), _by_key(args, kwargs)
         self.batches = {key: x for key, x in self._given.items() if isinstance(x, Microbatches)}
@@ -89,14 +91,23 @@ class Call:
             for batches in self.batches.values():
                 refuse_padding(source_of(batches))
 
-        self._leaves, self.structure = self._parameters()
-        self.params = signature_of(self._leaves, self.structure, "the parameters")
-        if self.params.is_distributed or holds_distributed([*self._without(self._positions).values()]):
-            self._given = _by_key(*gather_tree((args, kwargs), self.options.call))
-            self._leaves = self._parameters()[0]
-            if not self.options.sync:  # This rank's own gradient is whole.
-                self.params = signature_of(self._leaves, self.structure, "the parameters")
-        self.inputs: list[Tensor] = [self._leaves[index] for index in self.params.inexact]
+        self._tree, others = self._parameters(), self._without(self._positions)
+        self.structure = self._tree.structure
+        self.modules = CallModules(
+            [*self._tree.modules, *modules_in(others)],
+            self.options.call,
+            needs_substitution=self.options.engine == "func" or is_differentiated(),
+        )
+        if is_first:
+            self.modules.check()
+        self.params = signature_of(self._tree.leaves, self.structure, "the parameters")
+        self.originals: list[Tensor] = [self._tree.leaves[index] for index in self.params.inexact]
+        """The inputs as they were given."""
+        self.inputs = self.originals
+        if self.params.is_distributed or holds_distributed([*others.values()]):
+            self._gather()
+        self.owned = _among_inputs(self.params, self._tree.owned)
+        """The inputs that are modules' parameters."""
         if self.options.differentiates and not self.inputs:
             raise UsageError(
                 f"Argument {self.options.argnums} has no floating or complex tensor to differentiate. Pass "
@@ -104,9 +115,25 @@ class Call:
             )
         self.state: Tree = self._given[1] if self.options.has_state else None
         self.bound = self.loss_options.bound_to(self.params)
-        self.cache = cache_of(config, self.bound)
+        self.cache = cache_of(config, self.bound, bool(self.modules), self.owned)
         self.dtype = self.cache.dtype
         self.scale = self.as_scalar(self.options.scale)
+        unused = self.options.unused
+        self.optional = self.owned if unused is None else range(len(self.inputs) if unused == "none" else 0)
+        """The inputs whose gradient is `None` if no rank used them. The others then get zeros."""
+        self.replicated = Replicated(
+            self.state, self.options.has_state, self.modules, self.originals, self.options.state_rules
+        )
+
+    def _gather(self) -> None:
+        """Make the distributed leaves of all arguments whole."""
+        if holds_distributed(list(self._given.values())):
+            self._given = gather_tree(self._given, self.options.call)
+            self._tree = self._parameters()
+        leaves = [self.modules.whole.get(id(x), x) for x in self._tree.leaves]
+        self.inputs = [leaves[index] for index in self.params.inexact]
+        if not self.options.sync:  # This rank's own gradient is whole.
+            self.params = signature_of(leaves, self.structure, "the parameters")
 
     def as_scalar(self, scalar: Scalar) -> Scalar:
         """A 0-d CPU tensor as a Python number, and any other in the dtype of the losses' values."""
@@ -124,7 +151,10 @@ class Call:
         """The plan for these losses. A call that sends nothing needs no `wire`."""
         key, plans = (tuple(kinds.items()), state, wire), self.cache.plans
         if (plan := plans.get(key)) is None:
-            plan = make_plan(self.options, self.bound, kinds, state, wire or _NO_WIRE, self.dtype)
+            wire, function = wire or _NO_WIRE, self.cache.function
+            plan = make_plan(
+                self.options, self.bound, kinds, state, wire, self.dtype, self.optional, function
+            )
             keep_recent(plans, key, plan, 32)
         return plan
 
@@ -133,23 +163,16 @@ class Call:
         if self.params.is_distributed:
             check_shards_within(self.params, options.group, options.call)
         if options.wire_dtype == torch.bfloat16 and channel.size >= _MANY_RANKS:
-            self.cache.warnings.give(
+            raise UsageError(
                 f"wire_dtype is bfloat16 on {channel.size} ranks. The sum is rounded to 8 bits each time "
-                "that a rank's part is added, so its error grows with the ranks, to several percent. Leave "
-                "out `wire_dtype`, and use `overlap=True` or more micro-batches if the network is slow.",
+                "that a rank's part is added, so its error would be several percent. Leave out `wire_dtype`, "
+                "and use `overlap=True` or more micro-batches if the network is slow."
             )
         return WireOptions(options.call, device, channel.size, options.wire_dtype, options.overlap)
 
     def user_collectives(self) -> int:
         """A number that grows whenever the user's code runs a collective on this call's group."""
         return 0 if self.channel is None else self.channel.user_collectives()
-
-    def state_transfer(self, new: Tree, channel: Channel, device: torch.device) -> StateTransfer | None:
-        """The way over the wire for the `new` state, if the call has state."""
-        if not self.options.has_state:
-            return None
-        rules = self.options.state_rules
-        return StateTransfer(self.state, new, rules, self.cache, self.dtype, channel, device)
 
     def pieces(self) -> Iterator[Piece]:
         if not self.batches:
@@ -171,10 +194,10 @@ class Call:
         self, inputs: Sequence[Tensor], state: Tree, piece: Piece
     ) -> tuple[list[Any], dict[Any, Any]]:
         """What to call `fn` with."""
-        leaves = list(self._leaves)
+        leaves = list(self._tree.leaves)
         for index, x in zip(self.params.inexact, inputs, strict=True):
             leaves[index] = x
-        chosen = self.structure.unflatten(leaves)
+        chosen = self._tree.rebuild(leaves)
         trees = [chosen] if isinstance(self.options.argnums, int) else chosen
         given = self._given | dict(zip(self._positions, trees, strict=True)) | piece.arguments
         if self.options.has_state:  # fn may update it in place, and the old one must still show what changed.
@@ -195,9 +218,14 @@ class Call:
     def _without(self, positions: Sequence[int]) -> Arguments:
         return {key: x for key, x in self._given.items() if key not in positions}
 
-    def _parameters(self) -> tuple[list[Any], Structure]:
+    def _parameters(self) -> Parameters:
         chosen = tuple(map(self._given.get, self._positions))
-        return flatten(chosen[0] if isinstance(self.options.argnums, int) else chosen)
+        return flatten_parameters(chosen[0] if isinstance(self.options.argnums, int) else chosen)
+
+
+@functools.lru_cache(maxsize=128)
+def _among_inputs(params: Signature, leaves: frozenset[int]) -> frozenset[int]:
+    return frozenset(params.input_positions[index] for index in leaves)
 
 
 def _by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:

@@ -60,6 +60,9 @@ class LossOptions:
     def stops(self, name: str) -> frozenset[str]:
         return frozenset[str]().union(*(self.stop.get(above, ()) for above in prefixes(name)))
 
+    def stopped_by(self, names: Iterable[str]) -> frozenset[str]:
+        return frozenset[str]().union(*map(self.stops, names)) if self.stop else frozenset()
+
     def bound_to(self, params: Signature) -> "BoundOptions":
         if self._bound is None or self._bound.params is not params:
             self._bound = BoundOptions(self, params)

@@ -15,10 +15,10 @@ from gradsync._transport.world import Group
 from gradsync._tree.scalars import Scalar
 from gradsync._values.loss_scale import LossScale
 
-Unused: TypeAlias = Literal["zeros", "none"]
+Unused: TypeAlias = Literal["zeros", "none"] | None
 EngineChoice: TypeAlias = Literal["auto", "func", "autograd"]
 _CHOICES = {
-    "unused": ("zeros", "none"),
+    "unused": (None, "zeros", "none"),
     "engine": ("auto", "func", "autograd"),
     "wire_dtype": (None, torch.bfloat16, torch.float32, torch.float64),
     "overlap": (False, True),
@@ -36,7 +36,7 @@ class Options:
     has_state: bool = False
     reduce_state: Mapping[str, str] | None = None
     loss_scale: LossScale | Scalar | None = None
-    unused: Unused = "zeros"
+    unused: Unused = None
     sync: bool = True
     group: Group = None
     wire_dtype: torch.dtype | None = None
@@ -57,7 +57,7 @@ class Options:
         if not isinstance(scale, torch.Tensor) and not 0 < scale < math.inf:
             raise UsageError(f"loss_scale is {scale}. Give a positive number or a gs.LossScale.")
         object.__setattr__(self, "scale", scale)
-        object.__setattr__(self, "state_rules", checked_rules(self.reduce_state, self.has_state))
+        object.__setattr__(self, "state_rules", checked_rules(self.reduce_state))
 
     @property
     def differentiates(self) -> bool:

@@ -17,6 +17,7 @@ from gradsync._step.arguments.loss_options import BoundOptions, Mask
 from gradsync._step.gradients.backward import run_passes, split_passes
 from gradsync._step.gradients.local import LeafSums
 from gradsync._step.losses.parse import Losses
+from gradsync._step.state.applied import Applied
 from gradsync._torch.compiler import calls_function, calls_transform
 from gradsync._tree.structure import Tree
 from gradsync._values.mean import Mean, as_given
@@ -36,6 +37,7 @@ class Trial(NamedTuple):
     """Whether it ran the backward of a user's own `autograd.Function`."""
     has_user_collectives: bool
     """Whether it called `torch.distributed` itself, in either pass."""
+    applied: Sequence[Applied]
 
 
 def distinct_masks(bound: BoundOptions) -> list[Tensor]:
@@ -88,7 +90,7 @@ class GradientGraph:
             )
         self._call, self._trial, self._names = call, trial, names
         self.tags, self.losses = trial.tags, self.losses_of(trial.losses)
-        self.has_user_collectives = trial.has_user_collectives
+        self.has_user_collectives, self.applied = trial.has_user_collectives, trial.applied
         places = {id(x): place for place, x in enumerate(inputs)}
         self._input_positions = [places.get(id(leaf)) for leaf in leaves]
         self._passes = call.plan(trial.losses.kinds).passes_by_count
@@ -152,7 +154,7 @@ class GradientGraph:
                 mask = call.bound.mask(name)
                 return mask and mask._replace(leaves=[stand_ins.get(id(x), x) for x in mask.leaves])
 
-            if call.options.unused == "zeros":
+            if not call.optional:
                 drop_zero_second_derivatives([mean for mean, _ in starts.values()])
             unused = seeds.new_zeros(()).requires_grad_()
             leaves = [unused if place is None else args[place] for place in self._input_positions]

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff import tags
@@ -61,7 +61,9 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     if forward is None:
         with _compiling:
             forward = _compile_and_run(call, piece, state)
-    check_unwritten(call.inputs, writes, call.params)
+    if not call.owned:
+        check_unwritten(call.inputs, writes, call.params.names)
+    call.modules.read_buffers()
     yield forward
 
 
@@ -88,7 +90,9 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
         losses = forward.run.result[0]
         weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
         run_backward(call, forward, weighting, LeafSums(len(call.inputs), in_place=True))
-    return Trial(losses, forward.tags, checks.has_functions, call.user_collectives() != before)
+    return Trial(
+        losses, forward.tags, checks.has_functions, call.user_collectives() != before, forward.applied
+    )
 
 
 class _TrialChecks(TorchFunctionMode):
@@ -141,13 +145,16 @@ class _Program:
     def run(self, call: Call, piece: Piece, state: Tree, trial: Trial | None) -> Forward:
         """Without a `trial`, only a graph that exists may run."""
         options, device = call.options, call.inputs[0].device
-        attempt = _Attempt(call, [x.detach().requires_grad_() for x in call.inputs], self.names, trial)
+        own = () if call.modules.is_substituted else call.owned
+        leaves = [x if index in own else nn.Parameter(x.detach()) for index, x in enumerate(call.inputs)]
+        attempt = _Attempt(call, leaves, self.names, trial)
         seeds = vector([call.seed(name) for name in attempt.names], call.dtype, device)
         constants = [seeds, *distinct_masks(call.bound)]
         args, kwargs = call.arguments(attempt.leaves, state, piece)
         try:
             with (
                 Setting(_attempt, attempt),
+                call.modules.substituted(call.originals, leaves),
                 torch.enable_grad(),
                 tracing.active(),
                 named_range("compiled graph", options.call),
@@ -173,6 +180,7 @@ class _Program:
             attempt.graph.tags,
             has_user_collectives=attempt.graph.has_user_collectives,
             gradients=gradients,
+            applied=attempt.graph.applied,
         )
 
 

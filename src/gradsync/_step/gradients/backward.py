@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from gradsync._autodiff.backward.accumulation import Accumulation
 from gradsync._autodiff.backward.cuts import grad_through_gates
 from gradsync._autodiff.backward.passes import Objective, Pass, passes_for
 from gradsync._autodiff.backward.streaming import GradientStream
@@ -47,7 +48,9 @@ def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: Gradi
                 sink.add(row, kind, False, bucket, {i: grads[i] for i in members if i in grads})
         return
     passes = eager_passes(call, forward, weighting)
-    run_passes(passes, run.inputs, call.bound.mask, sink, run.extra_targets, run.create_graph)
+    run_passes(
+        passes, run.inputs, call.bound.mask, sink, run.extra_targets, run.create_graph, run.accumulation
+    )
 
 
 def _check_equal_shares(weighting: Weighting) -> None:
@@ -102,6 +105,7 @@ def run_passes(
     sink: GradientSink,
     extra_targets: Sequence[Any] = (),
     create_graph: bool = False,
+    accumulation: Accumulation | None = None,
 ) -> None:
     """Run `passes` into `sink`. The last one frees the graph."""
     last_of_row = {planned.row: backward for planned, backward in passes}
@@ -113,6 +117,12 @@ def run_passes(
         run_pass = functools.partial(grad_through_gates, retain=retain, create_graph=create_graph)
         with named_range("backward", backward.label):
             roots, seeds, anchors = backward.prepare(create_graph)
+            if accumulation is not None:
+                kept = buckets if mask is None else _only(buckets, set(planned.inputs))
+                accumulation.run(
+                    roots, seeds, anchors, kept, deliver, retain=retain, is_sending=sink.is_sending
+                )
+                continue
             targets = [*map(inputs.__getitem__, planned.inputs), *anchors, *extra_targets]
             if len(buckets) > 1:
                 stream = GradientStream({index: inputs[index] for index in planned.inputs}, buckets, deliver)
@@ -124,6 +134,10 @@ def run_passes(
                 grads = zip(planned.inputs, run_pass(roots, seeds, targets), strict=False)
                 for bucket in buckets:
                     deliver(bucket, {index: grad for index, grad in grads if grad is not None})
+
+
+def _only(buckets: Mapping[int, Sequence[int]], inputs: set[int]) -> dict[int, list[int]]:
+    return {bucket: [index for index in members if index in inputs] for bucket, members in buckets.items()}
 
 
 def _add_masked(

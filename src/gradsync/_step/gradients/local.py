@@ -14,10 +14,8 @@ from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.forward import Forward
 from gradsync._step.losses.accumulator import Accumulator, Result, mean_values
 from gradsync._step.planning.weighting import Weighting, by_local_counts, read_on_host
-from gradsync._step.state.rules import reductions_of
 from gradsync._tree.leaves import Spec, memory_order, widened
 from gradsync._tree.scalars import Scalar, is_known_zero
-from gradsync._tree.structure import flatten
 
 
 class LeafSums:
@@ -83,9 +81,9 @@ class LocalGradients(LeafSums):
                 part = average(widened(total), count, call.scale)
                 row[index] = row[index] + part if index in row else part
         rows = {name: {i: _conform(grad, specs[i]) for i, grad in row.items()} for name, row in rows.items()}
-        if rules := call.options.state_rules:  # Nothing is reduced here, but a wrong glob is still wrong.
-            reductions_of(rules, flatten(accumulator.state)[1].paths)
-        return Result(accumulator.kinds, values, rows, accumulator.state, accumulator.pieces)
+        call.cache.tags |= accumulator.tags
+        missing = sorted(call.loss_options.stopped_by(accumulator.totals) - call.cache.tags)
+        return Result(accumulator.kinds, values, rows, accumulator.state, accumulator.pieces, missing)
 
 
 def _conform(grad: Tensor, spec: Spec) -> Tensor:

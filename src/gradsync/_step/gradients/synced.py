@@ -105,7 +105,10 @@ class SyncedGradients:
         own = Sums(accumulator.totals, accumulator.counts, senders=min(accumulator.pieces, 1))
         if self._state is not None:
             self._state.write(buffer.flat[plan.layout.state_span], accumulator.pieces > 0)
-        summed = self._reduction.finish(plan.scalars.pack(own, accumulator.rowless, buffer.used))
+        tags = call.cache.tags
+        tags |= accumulator.tags
+        flags = plan.scalars.pack_tags(tags, call.loss_options.stopped_by(accumulator.totals))
+        summed = self._reduction.finish([*plan.scalars.pack(own, accumulator.rowless, buffer.used), *flags])
         if self._channel.size == 1:
             accumulator.check_rows()
         else:
@@ -121,13 +124,18 @@ class SyncedGradients:
             rows[row] = buffer.gradients(row)
         for row, index in plan.scalars.unused(summed, buffer.used):
             del rows[row][index]
-        state = self._state and self._state.read(buffer.flat[plan.layout.state_span], senders)
-        return Result(plan.kinds, values, rows, state, senders)
+        state = self._state and call.replicated.receive(
+            self._state, buffer.flat[plan.layout.state_span], senders
+        )
+        return Result(plan.kinds, values, rows, state, senders, plan.scalars.missing_tags(summed, tags))
 
     def _guess_plan(self) -> None:
         """Take the plan for the state and the losses so far, with each `None` as it was in the last call."""
         accumulator = self._accumulator
-        self._state = self._call.state_transfer(accumulator.state, self._channel, self._wire.device)
+        call = self._call
+        self._state = call.replicated.transfer(
+            accumulator.state, call.dtype, self._channel, self._wire.device
+        )
         self._take_plan(accumulator.kinds_with([self._last]))
 
     def _agree_on_plan(self, sends_counts: bool = False) -> None:
@@ -177,14 +185,19 @@ class SyncedGradients:
             buffer.scale(average(self._channel.size, totals.get(first, 1)))
             for kind in list(self._buffers)[1:]:
                 buffer.absorb(self._buffers.pop(kind), average(self._channel.size, totals[kind]))
-        return Reduction(buffer, self._channel, _replicated_values(self._call))
+        return Reduction(buffer, self._channel, _replicated_values(self._call, self._accumulator))
 
 
-def _replicated_values(call: Call) -> ReplicatedValues:
+def _replicated_values(call: Call, accumulator: Accumulator) -> ReplicatedValues:
     """All that must be the same on every rank, beyond the layout."""
-    texts, constants = {"unused": call.options.unused, **call.bound.texts}, dict(call.bound.weight_tensors)
+    texts, constants = (
+        {"unused": str(call.options.unused), **call.bound.texts},
+        dict(call.bound.weight_tensors),
+    )
     if isinstance(call.options.scale, Tensor):
         constants["loss_scale"] = call.options.scale
     else:
         texts["loss_scale"] = str(call.options.scale)
-    return ReplicatedValues(texts, constants, call.params.names, call.inputs, call.bound.mask_tensors)
+    held, written = call.replicated.equal_tensors(accumulator.applied, call.originals, call.params)
+    masks, state = call.bound.mask_tensors, call.replicated.equal_state()
+    return ReplicatedValues(texts, constants, call.params.names, call.inputs, masks, state, held, written)

@@ -1,6 +1,6 @@
 """Adding up the losses of a call's pieces on one rank."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from gradsync._step.arguments.call import Piece
 from gradsync._step.forward import Forward
 from gradsync._step.losses.parse import ALL_ABSENT, PLAIN, UNKNOWN, Kinds, Losses, resolve, with_empty_means
 from gradsync._step.planning.tail import mixed_pieces
+from gradsync._step.state.applied import Applied
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.structure import Structure, Tree
 
@@ -25,6 +26,8 @@ class Result(NamedTuple):
     state: Tree
     senders: Scalar
     """It is 0 if no rank had a piece."""
+    missing_tags: Sequence[str]
+    """The tags that a loss of this call stops, and that no rank has ever produced."""
 
 
 class Accumulator:
@@ -41,6 +44,7 @@ class Accumulator:
         self.counts: dict[str, Scalar] = {}
         self.aux: list[Tree] = []
         self.tags: set[str] = set()
+        self.applied: list[Applied] = []
 
     def add(self, forward: Forward, piece: Piece) -> None:
         losses = forward.losses
@@ -50,6 +54,7 @@ class Accumulator:
         self.state = forward.state
         self.aux.append(forward.aux)
         self.tags |= forward.tags
+        self.applied += [run for run in forward.applied if run not in self.applied]
         for kind, count in losses.counts.items():
             if isinstance(count, Tensor):  # Integers stay exact however large their sum grows.
                 count = self._widen(count) if count.is_floating_point() else count.long()

@@ -5,7 +5,11 @@ kinds of loss. The first three are known before `fn` runs, and find a `StepCache
 it. A transform that is rebuilt in a loop finds the same cache, so it behaves as one that is kept.
 """
 
+import contextlib
 import functools
+import types
+import weakref
+import zlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -23,26 +27,79 @@ from gradsync._tree.signature import Signature
 class StepCache:
     """The plans of one function under one structure of options, and what its calls have shown so far."""
 
-    def __init__(self, params: Signature, engine: str) -> None:
+    def __init__(self, params: Signature, engine: str, has_modules: bool, code: Any) -> None:
         self.dtype = widest_real([spec.dtype for spec in params.input_specs] or [torch.float64])
         """The dtype of the losses' values."""
         self.plans: dict[Hashable, Plan] = {}
-        self.history = EngineHistory(engine)
-        self.warnings = self.history.warnings
+        self.history = EngineHistory(engine, has_modules)
+        self.function = _describe(code)
+        """How the ranks know `fn`, so that they notice if one calls another transform."""
+        self.tags: set[str] = set()
+        """The stopped tags that some rank has produced, in any call."""
         self.last_shape: ResultShape | None = None
         """The losses of the latest call, for a transform that has had no call of its own."""
+        self._last_bound: list[Any] = []
         self.program: Any = None
         """The compiled graphs, with `compile=True`."""
 
+    def note_result(self, fn: Any, shape: ResultShape) -> None:
+        self.last_shape, self._last_bound = shape, _bound_values(fn)
 
-def cache_of(config: StepConfig, bound: BoundOptions) -> StepCache:
+    def last_shape_of(self, fn: Any) -> ResultShape | None:
+        """`last_shape`, unless that call was of another closure, which may have other losses."""
+        found = _bound_values(fn)
+        is_same = len(found) == len(self._last_bound) and all(map(_is_same, found, self._last_bound))
+        return self.last_shape if is_same else None
+
+
+def cache_of(config: StepConfig, bound: BoundOptions, has_modules: bool, owned: frozenset[int]) -> StepCache:
     options = config.options
-    return _cache(bound.params, options.engine, (_code_of(config.fn), options.cache_key, bound.cache_key))
+    rest = options.cache_key, bound.cache_key, owned
+    return _cache(bound.params, options.engine, has_modules, _code_of(config.fn), rest)
 
 
 @functools.lru_cache(maxsize=256)
-def _cache(params: Signature, engine: str, rest_of_key: Hashable) -> StepCache:
-    return StepCache(params, engine)
+def _cache(
+    params: Signature, engine: str, has_modules: bool, code: Hashable, rest_of_key: Hashable
+) -> StepCache:
+    return StepCache(params, engine, has_modules, code)
+
+
+def _bound_values(fn: Any) -> list[Any]:
+    """What, beside its code, decides the result of `fn`. It keeps no object alive."""
+    if isinstance(fn, functools.partial):
+        return [*_bound_values(fn.func), *map(_reference, (*fn.args, *fn.keywords.values()))]
+    if not isinstance(fn, types.FunctionType):
+        return [_reference(getattr(fn, "__self__", fn))]
+    values = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    for cell in fn.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+    return [_reference(value, fn) for value in values]
+
+
+def _reference(value: Any, holder: Any = None) -> Any:
+    """A plain value itself, or else a weak reference. A list or dict has none, so its `holder` serves."""
+    if isinstance(value, str | int | float | None):
+        return value
+    return weakref.ref(value if type(value).__weakrefoffset__ else holder or set())
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    if isinstance(new, weakref.ref) and isinstance(old, weakref.ref):
+        return new() is old() is not None
+    return type(new) is type(old) and bool(new == old)
+
+
+def _describe(code: Any) -> str:
+    """The result of `_code_of` in words that are the same in every process."""
+    own, wrapped = code
+    if wrapped is not None:
+        return _describe(wrapped)
+    if not isinstance(own, types.CodeType):
+        return str(own.__name__)
+    constants = [x for x in own.co_consts if isinstance(x, str | int | float)]
+    return f"{own.co_name} (code {zlib.crc32(own.co_code + repr((own.co_names, constants)).encode()):08x})"
 
 
 def _code_of(fn: Any) -> Hashable:

@@ -1,6 +1,6 @@
 """The plan of a step: its backward passes and the layout of its buffer. `cache.py` keeps the plans."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,7 +60,10 @@ def make_plan(
     state: StateLayout | None,
     wire: WireOptions,
     dtype: torch.dtype,
+    optional: Container[int],
+    function: str,
 ) -> Plan:
+    """`optional` has the inputs whose gradient is `None` if no rank used them."""
     loss_options = bound.options
     names = [name for name in kinds if options.differentiates and not loss_options.is_metric(name)]
     known = [name for name in names if kinds[name] != UNKNOWN]
@@ -83,11 +86,14 @@ def make_plan(
     rows = {name: kept([name]) for name in known} if options.per_loss else {}
     if known and not options.per_loss:
         rows[TOTAL] = kept(names)
-    scalars = TailScalars(kinds, rows if options.unused == "none" else {})
-    tail = Tail(scalars.size, dtype=dtype, loss_kinds=dict(kinds))
+    flagged = {row: [index for index in inputs if index in optional] for row, inputs in rows.items()}
+    scalars = TailScalars(kinds, flagged, sorted(loss_options.stopped))
+    tail = Tail(
+        scalars.size, dtype=dtype, fields={"which function is called": function}, loss_kinds=dict(kinds)
+    )
     if state is not None:
         tail = tail._replace(
-            state=state.size, dtype=widest_real([dtype, state.dtype]), state_fields=state.leaves
+            state=state.size, dtype=widest_real([dtype, state.dtype]), fields={**tail.fields, **state.leaves}
         )
     merged = passes(are_merged=combines_counts)
     return Plan(

@@ -1,8 +1,10 @@
 """The scalars that travel in the tail of a step's buffer.
 
-    | each loss's total | two parts of each kind's count | senders | rowless pieces | used flags |
+    | each loss's total | two parts of each kind's count | senders | rowless pieces | used flags | tags |
 
 A *sender* is a rank that had a piece. A *rowless* piece counts once in a plain loss, and not by its rows.
+Each stopped tag has two flags: whether the rank has ever produced it, and whether this call has a loss that
+stops it.
 """
 
 from collections.abc import Container, Mapping, Sequence
@@ -28,12 +30,13 @@ class Sums(NamedTuple):
 class TailScalars:
     """The scalars for these losses. `flagged` has the inputs of each row whose use the ranks must learn."""
 
-    def __init__(self, kinds: Kinds, flagged: Mapping[str, Sequence[int]]) -> None:
+    def __init__(self, kinds: Kinds, flagged: Mapping[str, Sequence[int]], tags: Sequence[str]) -> None:
+        self._tags = tags
         self._names, self._kinds = list(kinds), sorted({*kinds.values()} - {UNKNOWN})
         self._flags = [(row, index) for row, inputs in flagged.items() for index in inputs]
         self.counts_size = 2 * len(self._kinds)
         self._first_flag = len(self._names) + self.counts_size + 2
-        self.size = self._first_flag + len(self._flags)
+        self.size = self._first_flag + len(self._flags) + 2 * len(tags)
 
     def pack(self, own: Sums, rowless: int, used: Mapping[str, Container[int]]) -> list[Scalar]:
         """This rank's scalars."""
@@ -59,8 +62,21 @@ class TailScalars:
         """The flagged inputs that no rank used. A rank that used them all need not wait for its device."""
         if all(index in used[row] for row, index in self._flags):
             return []
-        users = summed[self._first_flag :].tolist()
+        users = summed[self._first_flag : self._first_flag + len(self._flags)].tolist()
         return [flag for flag, count in zip(self._flags, users, strict=True) if not count]
+
+    def pack_tags(self, produced: Container[str], needed: Container[str]) -> list[Scalar]:
+        return [tag in tags for tag in self._tags for tags in (produced, needed)]
+
+    def missing_tags(self, summed: Tensor, produced: set[str]) -> list[str]:
+        """The needed tags that no rank has produced. The peers' join `produced`, which spares later reads."""
+        if produced.issuperset(self._tags) or summed.is_meta:
+            return []
+        flags = summed[self.size - 2 * len(self._tags) :].tolist()
+        produced.update(tag for tag, producers in zip(self._tags, flags[::2], strict=True) if producers)
+        return [
+            tag for tag, users in zip(self._tags, flags[1::2], strict=True) if users and tag not in produced
+        ]
 
     def pack_counts(self, counts: Mapping[str, Scalar]) -> list[Scalar]:
         return [part for kind in self._kinds for part in split_count(counts.get(kind, 0))]

@@ -90,6 +90,7 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             obstacle = overlap_obstacle(plan, as_run, piece)
             run_backward(by_loss, forward, Weighting(by_loss.plan(plan.kinds).passes, counts), sink)
 
+    call.replicated.check_rules(accumulator.state)
     paths = [call.params.paths[index] for index in call.params.inexact]
     reached = {name or LONE: tuple(paths[i] for i in sorted(sink.inputs[name])) for name in accumulator.kinds}
     unreached = tuple(sorted(set(paths).difference(*reached.values())))
@@ -144,7 +145,7 @@ def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int) -> tupl
     """The bytes that the step sums over the ranks, and the collectives that carry them."""
     channel = channel_of(call.options.group)
     wire = call.wire_options(channel)
-    state = call.state_transfer(accumulator.state, channel, wire.device)
+    state = call.replicated.transfer(accumulator.state, call.dtype, channel, wire.device)
     plan = call.plan(accumulator.kinds, None if state is None else state.layout, wire)
     collectives = plan.layout.schedule(plan.layout.default_order)[1].collectives
     if plan.combines_counts and (call.batches or call.options.compile):

@@ -1,13 +1,12 @@
-"""The state's segment of the buffer: which leaves travel, and how they get in and out.
+"""The state's segment of the buffer: how the leaves that are combined get in and out.
 
-By default a floating leaf becomes the mean over the ranks, and any other tensor rank 0's. `state_rules.py`
-reads the option that says otherwise, and `state_groups.py` has the reductions themselves.
+See [Note: state and buffers] in `replicated.py`. `groups.py` has the reductions themselves.
 """
 
+import fnmatch
 import functools
 import math
-import numbers
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,12 +15,11 @@ from torch import Tensor
 from gradsync._errors import UsageError, listing
 from gradsync._guard.channel import Channel
 from gradsync._step.state.groups import GROUPS, Contribution, StateReducer
-from gradsync._step.state.rules import Rules, matching_paths, reductions_of
-from gradsync._step.state.warning import DifferenceCheck, is_running_statistic
-from gradsync._tree.leaves import Spec, reject_arrays, widest_real
+from gradsync._step.state.rules import Rules
+from gradsync._tree.leaves import Spec, widest_real
 from gradsync._tree.scalars import Scalar
 from gradsync._tree.signature import Signature, signature_of
-from gradsync._tree.structure import Tree, flatten, path_order
+from gradsync._tree.structure import flatten, path_order
 from gradsync._wire.layout import Layout
 
 # A leaf with this many elements is a group by itself, which saves `MeanGroup` an index for each element.
@@ -29,18 +27,16 @@ _LARGE_LEAF = 2**16
 
 
 class StateLayout:
-    """Each group's tensors, and then the hashes of the `watched` leaves.
+    """Each group's tensors. Equal states share one layout, so it serves as a key of the plan.
 
-    Equal states share one layout, so it serves as a key of the plan.
+    `named` has each leaf's reduction, or `None` for a leaf that is only compared.
     """
 
-    def __init__(self, signature: Signature, rules: Rules, ranks: int) -> None:
+    def __init__(self, signature: Signature, named: tuple[str | None, ...], rules: Rules, ranks: int) -> None:
         paths, specs = signature.paths, signature.specs
+        hows = {index: how for index, how in enumerate(named) if how not in (None, "local") and how}
         _check_named_tensors(rules, signature)
-        named = reductions_of(rules, paths)
-        sent = [*signature.inexact, *signature.exact]
-        hows = dict.fromkeys(signature.inexact, "mean") | dict.fromkeys(signature.exact, "first")
-        hows |= {i: how for i, how in enumerate(named) if how is not None}
+        sent = [index for index in (*signature.inexact, *signature.exact) if index in hows]
 
         members: dict[Hashable, list[int]] = {}
         for index in sent:
@@ -55,14 +51,11 @@ class StateLayout:
             for indices in members.values()
         ]
         self.summed = [index for index in sent if hows[index] == "sum"]
-        self.watched = [i for i in sent if named[i] is None and not is_running_statistic(paths[i])]
-        """The leaves that should be the same on every rank, since nobody has said how to reduce them."""
-        self.check = DifferenceCheck([paths[index] or "the tensor" for index in self.watched])
 
         self.values = Layout(spec for group, _ in self.groups for spec in group.wire_specs())
-        self.size, self.dtype = self.values.size + self.check.size, widest_real(self.values.dtypes)
-        in_order = sorted(hows, key=lambda index: path_order(paths[index]))
-        stated = ", ".join(f"{paths[i]!r}: {named[i]!r}" for i in in_order if named[i])
+        self.size, self.dtype = self.values.size, widest_real(self.values.dtypes)
+        in_order = sorted(range(len(paths)), key=lambda index: path_order(paths[index]))
+        stated = ", ".join(f"{glob!r}: {how!r}" for glob, how in rules)
         self.leaves = {"reduce_state, which must be the same on every rank": f"{{{stated}}}"}
         """What the ranks must agree on, by the names that messages give it."""
         for i in in_order:
@@ -73,35 +66,21 @@ _layout_of = functools.lru_cache(maxsize=64)(StateLayout)
 
 
 class StateTransfer:
-    """One call's new state, beside the old one that it started from.
-
-    A Python float becomes a tensor of `dtype`. `caller` is the same object in every call of one transform.
-    """
+    """One call's new leaves, beside the old ones that it started from. Both are by label."""
 
     def __init__(
         self,
-        old: Tree,
-        new: Tree,
+        old: Mapping[str, Any],
+        new: dict[str, Any],
+        named: tuple[str | None, ...],
         rules: Rules,
-        caller: Hashable,
-        dtype: torch.dtype,
         channel: Channel,
-        device: torch.device,
     ) -> None:
-        self._caller, self._channel = caller, channel
-        self._leaves, self._structure = flatten(new)
-        named = reductions_of(rules, self._structure.paths)
-        self._sent: list[Any] = [
-            None if how == "local" else _as_tensor(leaf, dtype, device)
-            for leaf, how in zip(self._leaves, named, strict=True)
-        ]
-        reject_arrays(self._sent, self._structure, "the state")
-        signature = signature_of(self._sent, self._structure, "the state")
-        self.layout = _layout_of(signature, rules, channel.size)
-
-        before, structure = flatten(old)
-        by_path = dict(zip(structure.paths, before, strict=True))
-        self._old = [_as_tensor(by_path.get(path), dtype, device) for path in self._structure.paths]
+        self._channel, self._labels = channel, list(new)
+        self._sent, structure = flatten(new)
+        signature = signature_of(self._sent, structure, "the state")
+        self.layout = _layout_of(signature, named, rules, channel.size)
+        self._old = list(map(old.get, new))
         for index in self.layout.summed:
             _check_addable(signature.name(index), self._old[index], self._sent[index])
         self._vectors: list[Tensor] = []
@@ -116,19 +95,16 @@ class StateTransfer:
                 old = [self._old[index] for index in indices]
                 outgoing += group.send(Contribution(new, old, self._channel.rank, has_data))
         layout.values.write(layout.values.views(segment), outgoing)
-        watched = [self._sent[index] for index in layout.watched] if has_data else None
-        layout.check.write(segment[layout.values.size :], watched, self._channel, self._caller)
 
-    def read(self, segment: Tensor, senders: Scalar) -> Tree:
-        """The state from the summed segment, in which `senders` ranks had data. It owns its memory."""
-        layout, leaves = self.layout, list(self._leaves)
+    def read(self, segment: Tensor, senders: Scalar) -> dict[str, Tensor]:
+        """The combined leaves from the summed segment, in which `senders` ranks had data."""
+        layout, leaves = self.layout, {}
         sums = iter(layout.values.read(layout.values.views(segment)))
         for (group, indices), own in zip(layout.groups, self._vectors, strict=True):
             vector = group.receive([next(sums) for _ in group.wire()], own.to(segment.device), senders)
             for index, leaf in zip(indices, group.split(vector), strict=True):
-                leaves[index] = leaf
-        layout.check.read(segment[layout.values.size :], self._channel, self._caller)
-        return self._structure.unflatten(leaves)
+                leaves[self._labels[index]] = leaf
+        return leaves
 
 
 def _describe(spec: Spec | None) -> str:
@@ -136,20 +112,11 @@ def _describe(spec: Spec | None) -> str:
     return "not sent" if spec is None else f"{spec.device.type} {spec}"
 
 
-def _as_tensor(leaf: Any, real: torch.dtype, device: torch.device) -> Any:
-    if isinstance(leaf, Tensor) or not isinstance(leaf, numbers.Real):
-        return leaf
-    if isinstance(leaf, numbers.Integral):
-        return torch.full(
-            (), int(leaf), dtype=torch.bool if isinstance(leaf, bool) else torch.int64, device=device
-        )
-    return torch.full((), float(leaf), dtype=real, device=device)
-
-
 def _check_named_tensors(rules: Rules, signature: Signature) -> None:
     tensors = {signature.paths[index] for index in signature.specs}
     for glob, how in rules:
-        if how != "local" and tensors.isdisjoint(matches := matching_paths(glob, signature.paths)):
+        matches = fnmatch.filter(signature.paths, glob)
+        if how != "local" and matches and tensors.isdisjoint(matches):
             raise UsageError(
                 f"reduce_state has {how!r} for {listing(sorted(matches))}, which is not a tensor or a "
                 "number, and so cannot be sent. Make it one, or use `gs.broadcast` after the step."

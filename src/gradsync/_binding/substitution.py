@@ -18,20 +18,20 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradsync._autodiff.interrupts import repair_if_interrupted
 from gradsync._autodiff.module_calls import ModuleCalls
 from gradsync._autodiff.recompute.checkpoint import Restore, surroundings
 from gradsync._autodiff.scope import Scope
+from gradsync._binding.binding import Binding, Slot, Table, is_same, values_of
+from gradsync._binding.recompute import Rewind, copied
 from gradsync._errors import UsageError
-from gradsync._modules.binding import Binding, Slot, Table, is_same, values_of
-from gradsync._modules.recompute import Rewind, copied
 from gradsync._torch.autograd import is_running_function, next_node_number, running_node, write_count
 from gradsync._torch.clones import clone_on_write
-from gradsync._torch.func import func_level
+from gradsync._torch.func import func_level, unwrapped
 from gradsync._torch.modules import PARAMETERS
+from gradsync._torch.transforms import OutsideTransforms
 
 _TWO_THREADS = (
     "Two threads are using one module through `apply` at once, so each would see the other's parameters. "
@@ -40,13 +40,14 @@ _TWO_THREADS = (
 
 
 class ModuleCall:
-    """The tables of one call of `apply`. Each is made when it is first needed."""
+    """The tables of one call of a module on other parameters. Each is made when it is first needed."""
 
     def __init__(self, binding: Binding, params: Mapping[str, Tensor], calls: "ScopeCalls | None") -> None:
         self.binding, self.params, self._calls = binding, params, calls
         self.is_under_func = func_level() > 0
         self.buffers: dict[Slot, Table] = {}
         self._parameters: dict[Slot, Table] = {}
+        self._rewinds: dict[Slot, Rewind] = {}
         self._placed: list[Any] = []
         """The entries of the parameter tables, as they were made."""
         for slot in binding.recurrent:
@@ -76,7 +77,7 @@ class ModuleCall:
         earlier_thread, thread = binding.thread, threading.get_ident()
         if earlier_thread not in (None, thread):
             raise UsageError(_TWO_THREADS)
-        token = surroundings.set((*surroundings.get(), self._snapshot))
+        token = surroundings.set((*surroundings.get(), self.snapshot))
         try:
             binding.thread = thread
             for slot in slots:
@@ -110,11 +111,19 @@ class ModuleCall:
         return table
 
     def _buffer_table(self, slot: Slot) -> Table:
-        raise NotImplementedError
+        return slot.own
 
-    def _snapshot(self) -> Restore:
+    def snapshot(self) -> Restore:
         """A way for `gs.checkpoint` to bring the module back to where it is now."""
-        return self.running
+        saved = {slot: copied(self.table(slot), clone_on_write) for slot in self.binding.buffers}
+
+        def restore() -> contextlib.AbstractContextManager[None]:
+            again = copy.copy(self)
+            again.buffers = {slot: copied(table, clone_on_write) for slot, table in saved.items()}
+            again._rewinds = {}
+            return again.running()
+
+        return restore
 
 
 class StatelessCall(ModuleCall):
@@ -136,16 +145,18 @@ class StatelessCall(ModuleCall):
                 for entry, x in self.buffers[slot].items()
                 if x is not None and _is_written(x, before.get(entry), slot.own.get(entry))
             ]
-            if not names:
-                slot.harmless_modes.add(mode)
+            slot.written[mode] = set(names)
             written += names
         return written
 
     def _buffer_table(self, slot: Slot) -> Table:
         mode = slot.module.training
-        table = slot.own.copy() if mode in slot.harmless_modes else copied(slot.own)
+        table = slot.own.copy() if slot.written.get(mode) == set() else copied(slot.own)
         self._before[slot] = mode, {entry: (x, write_count(x)) for entry, x in table.items() if x is not None}
         return table
+
+    def snapshot(self) -> Restore:
+        return self.running
 
 
 class StatefulCall(ModuleCall):
@@ -161,7 +172,20 @@ class StatefulCall(ModuleCall):
     ) -> None:
         super().__init__(binding, params, calls)
         self._state, self._working = state, working
-        self._rewinds: dict[Slot, Rewind] = {}
+        self._writes = {name: write_count(x) for name, x in working.items() if isinstance(x, Tensor)}
+
+    def changed_buffers(self) -> set[str]:
+        """The buffers that this call changed. Some writes leave no mark, so a first call compares values."""
+        changed: set[str] = set()
+        for slot, table in self.buffers.items():
+            named = [(slot.names[key], x) for key, x in table.items() if slot.names.get(key) in self._writes]
+            if (mode := slot.module.training) not in slot.written:
+                slot.written[mode] = {name for name, x in named if _differs(x, self._state[name])}
+            changed |= slot.written[mode]
+            changed.update(
+                n for n, x in named if x is not self._working[n] or write_count(x) != self._writes[n]
+            )
+        return changed
 
     def backward_table(self, slot: Slot, node: tuple[int, int]) -> Table:
         if slot.kind is PARAMETERS:
@@ -174,17 +198,6 @@ class StatefulCall(ModuleCall):
 
     def _buffer_table(self, slot: Slot) -> Table:
         return slot.table(self._working)
-
-    def _snapshot(self) -> Restore:
-        saved = {slot: copied(self.table(slot), clone_on_write) for slot in self.binding.buffers}
-
-        def restore() -> contextlib.AbstractContextManager[None]:
-            again = copy.copy(self)
-            again.buffers = {slot: copied(table, clone_on_write) for slot, table in saved.items()}
-            again._rewinds = {}
-            return again.running()
-
-        return restore
 
 
 class ScopeCalls:
@@ -212,7 +225,7 @@ class ScopeCalls:
             self.is_idle = True
             scope.exits.callback(self._close)
         if (listener := scope.state(ModuleCalls).before_first_call) is not None:
-            listener(binding.module, binding.attributes)
+            listener(binding.module)
         self.bindings.add(binding)
         release = functools.partial(self._release, binding, binding.derived())
         repair_if_interrupted(release)
@@ -239,6 +252,7 @@ class ScopeCalls:
         for slot in binding.slots.values():
             slot.attributes[slot.kind] = slot.own
         binding.thread = None
+        binding.drop_aliases()
         binding.restore_derived(derived)  # A recomputation has derived them again.
         if self._has_wrappers:
             binding.unwrap_attributes()
@@ -310,7 +324,13 @@ def _refuse_in_function(name: str | None, call: ModuleCall) -> None:
 def _is_written(now: Tensor, before: tuple[Tensor, int] | None, own: Tensor | None) -> bool:
     if before is None or own is None or now is not before[0] or write_count(now) != before[1]:
         return True
-    if now is own or now.is_meta:
-        return False
-    now, own = torch.func.debug_unwrap(now).to_dense(), own.to_dense()
-    return now.shape != own.shape or not bool(((now == own) | (now.isnan() & own.isnan())).all())
+    return _differs(now, own)
+
+
+def _differs(now: Tensor | None, before: Tensor) -> bool:
+    """Whether two tensors have other values. This reads the host."""
+    if now is None or now is before or now.is_meta:
+        return now is None
+    with OutsideTransforms():
+        now, before = (x.to_dense() for x in unwrapped([now, before]))
+        return now.shape != before.shape or not bool(((now == before) | (now.isnan() & before.isnan())).all())

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from gradsync._errors import UsageError
-from gradsync._torch.autograd import write_counts
 from gradsync._torch.func import without_dead_wrappers
 from gradsync._torch.modules import (
     BUFFERS,
@@ -30,8 +29,8 @@ class Slot:
         self.module, self.attributes, self.kind, self.own = module, vars(module), kind, own
         self.names = names
         """Each entry's name in the whole module. Tied tensors share one."""
-        self.harmless_modes: set[bool] = set()
-        """The values of `module.training` in which a call has left these buffers as they were."""
+        self.written: dict[bool, set[str]] = {}
+        """For each value of `module.training` tried so far, the buffers whose values a call changed."""
 
     def table(self, tensors: Mapping[str, Tensor]) -> Table:
         """A table like the module's own, with `tensors` wherever they have an entry's name."""
@@ -54,17 +53,12 @@ class Binding:
         self.has_compiled_part = any(map(is_compiled, self._modules))
         self.own_parameters = read((slot, slot.own) for slot in self.parameters)
         self.buffer_names = dict.fromkeys(name for slot in self.buffers for name in slot.names.values())
-        self.running_means: dict[str, Tensor] = {
-            slot.names["running_mean"]: slot.own["running_mean"]
-            for slot in self.buffers
-            if is_plain_norm(slot.module) and slot.own.get("running_mean") is not None
-        }
-        self.running_mean_writes = write_counts(list(self.running_means.values()))
         self.thread: int | None = None
         """The thread that is calling the module through this binding."""
         self._derived = [(sub, name) for sub in self._modules for name in derived_attributes(sub)]
         tables = [_own(sub, kind) for sub in self._modules for kind in (PARAMETERS, BUFFERS)]
         self._empty_tables = [table for table in tables if not table]
+        self._without_parameters = [table for table in tables[::2] if not table]
         self._parameter_tables = [slot.own for slot in self.parameters]
         self._buffer_tables = [slot.own for slot in self.buffers]
         self._submodules = [attributes[SUBMODULES].copy() for attributes in self.attributes]
@@ -90,6 +84,12 @@ class Binding:
         for (module, name), value in zip(self._derived, values, strict=True):
             module.__dict__[name] = value
 
+    def drop_aliases(self) -> None:
+        """Take back the stand-ins that `self.alias = weight` has registered with submodules that had none."""
+        for table in filter(None, self._without_parameters):
+            for name in [name for name, x in table.items() if type(x) is Tensor]:
+                del table[name]
+
     def unwrap_attributes(self) -> None:
         """A tensor that `forward` kept under torch.func would be a dead wrapper, which cannot be copied."""
         if Tensor not in set(map(type, values_of(self.attributes))):
@@ -113,11 +113,6 @@ def is_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def is_plain_norm(module: nn.Module) -> bool:
-    """Whether `module` is a BatchNorm that runs torch's own `forward`."""
-    return getattr(module.forward, "__func__", None) is nn.BatchNorm1d.forward
-
-
 def _own(module: nn.Module, kind: str) -> Table:
     table = vars(module)[kind]
     own: Table = getattr(table, "own", table)  # Inside a transform, a `Lookup` may stand in its place.
@@ -137,8 +132,8 @@ def _slots(module: nn.Module, kind: str) -> list[Slot]:
     return slots
 
 
-def check_kinds(module: nn.Module) -> None:
-    """Raise if a submodule cannot run on other parameters than its own."""
+def check_kinds(module: nn.Module, is_substituted: bool = True) -> None:
+    """Raise if a submodule cannot be differentiated, or if `is_substituted` cannot run on other tensors."""
     for name, sub in module.named_modules():
         where = repr(name) if name else "The module"
         if isinstance(sub, nn.parallel.DistributedDataParallel | nn.DataParallel):
@@ -150,7 +145,7 @@ def check_kinds(module: nn.Module) -> None:
                 f"{where} is under `fully_shard`, whose hooks gather its parameters and reduce its "
                 "gradients. Leave that out, and shard the parameters with `gs.distribute`."
             )
-        if isinstance(sub, torch.jit.ScriptModule):
+        if is_substituted and isinstance(sub, torch.jit.ScriptModule):
             raise UsageError(
                 f"{where} is TorchScript, which cannot run on other parameters. Use the original."
             )

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from gradsync._autodiff.graph import nodes_since
+from gradsync._binding.binding import Slot, Table
 from gradsync._errors import UsageError
-from gradsync._modules.binding import Slot, Table
 from gradsync._torch.autograd import is_reentrant_checkpoint, next_node_number, torch_checkpoints, write_count
 from gradsync._torch.modules import only_records_statistics
 from gradsync._tree.structure import flatten

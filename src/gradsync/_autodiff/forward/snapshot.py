@@ -1,0 +1,187 @@
+"""All that a run of fn could change, so that a change can be seen and undone. See `fallback.py`.
+
+That is what fn reaches through its arguments, its closure and its globals: containers, the attributes of
+modules and of the user's own objects, random generators, and the write counts of tensors.
+"""
+
+import collections
+import contextlib
+import enum
+import functools
+import numbers
+import operator
+import pathlib
+import pickle
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsync._torch.autograd import bypassing_modes, write_counts
+
+_MOST_OBJECTS = 200_000
+_CONSTANTS = (
+    *(str, bytes, numbers.Number, type(None), range, slice, frozenset, enum.Enum, pathlib.PurePath),
+    *(type, types.ModuleType, types.BuiltinFunctionType, types.EllipsisType, weakref.ref),
+)
+_RECORDS = ("SimpleNamespace", "UserDict", "Namespace")
+
+
+class Snapshot:
+    """What `fn` and `batch` can reach, as it is now."""
+
+    def __init__(self, fn: Any, batch: Any) -> None:
+        self.obstacle = ""
+        """Why a run could not be undone, if something was found that cannot be saved."""
+        self._saved: list[tuple[str, Callable[[], bool], Callable[[], object]]] = []
+        """For each thing: what messages call it, whether it is unchanged, and how to restore it."""
+        self._seen: dict[int, Any] = {}
+        self._packages: set[str] = set()
+        """The packages of fn, its batch and its modules. Other packages' objects may be in use elsewhere."""
+        self._save_state("Python's generator", random.getstate, random.setstate)
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            self._save_state("NumPy's generator", lambda: numpy.get_state(legacy=False), numpy.set_state)
+        self.add(fn)
+        self._packages.update(_package(type(argument)) for argument in batch)
+        self.add(batch)
+
+    def add(self, root: Any) -> None:
+        """Save what `root` can reach as well."""
+        self._packages.add(_package(root.func if isinstance(root, functools.partial) else root))
+        found = [root]
+        for item in found:  # It grows, so this search is breadth first.
+            if len(found) > _MOST_OBJECTS:
+                self.obstacle = "fn can reach too many objects to save"
+                return
+            if not isinstance(item, _CONSTANTS) and id(item) not in self._seen:
+                self._seen[id(item)] = item
+                found += self._enter(item)
+
+    def change(self) -> str:
+        """What messages call one of the things that have changed; empty if none has."""
+        return next((what for what, is_unchanged, _ in self._saved if not is_unchanged()), "")
+
+    def restore(self) -> None:
+        for _, is_unchanged, undo in reversed(self._saved):
+            if not is_unchanged():
+                undo()
+
+    def _enter(self, item: Any) -> Iterable[Any]:
+        """Save `item` itself, and return what it holds."""
+        kind, package = type(item).__name__, _package(type(item))
+        if isinstance(item, Tensor):  # A trial refuses every write, so there is nothing to restore.
+            count = _write_count(item)
+            self._saved.append(("a tensor", lambda: _write_count(item) == count, lambda: None))
+        elif isinstance(item, tuple):
+            return item
+        elif isinstance(item, dict | list | set | collections.deque):
+            return self._save_contents(f"a {kind}", item)
+        elif isinstance(item, types.FunctionType):
+            return self._variables(item)
+        elif isinstance(item, types.MethodType):
+            self._packages.add(_package(type(item.__self__)))
+            return item.__func__, item.__self__
+        elif isinstance(item, functools.partial):
+            return item.func, item.args, item.keywords
+        elif isinstance(item, torch.Generator):
+            self._save_state("a generator", lambda: item.get_state().tolist(), _setter_of(item))
+        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+            self._save_state("a generator", item.getstate, item.setstate)
+        elif package == "numpy" and hasattr(item, "bit_generator"):
+            bits = item.bit_generator
+            self._save_state("a generator", lambda: bits.state, functools.partial(setattr, bits, "state"))
+        elif isinstance(item, Iterator):
+            self.obstacle = f"fn can reach a {kind}, which is an iterator"
+        elif isinstance(item, nn.Module) or kind in _RECORDS or self._is_users(package):
+            self._packages.add(package)
+            attributes = self._save_contents(f"a {kind}'s attributes", getattr(item, "__dict__", {}))
+            if hasattr(item, "__dict__"):
+                return attributes
+            self.obstacle = f"fn can reach a {kind}, which has no `__dict__`"
+        elif package in ("torch", "gradsync"):
+            return (getattr(item, "__wrapped__", None),)
+        else:
+            self.obstacle = f"fn can reach a {kind}, which may have state of its own"
+        return ()
+
+    def _is_users(self, package: str) -> bool:
+        is_library = package in ("torch", "gradsync", "numpy") or package in sys.stdlib_module_names
+        return package in self._packages and not is_library
+
+    def _save_state(self, what: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        state = read()
+        self._saved.append((what, lambda: pickle.dumps(read()) == pickle.dumps(state), lambda: write(state)))
+
+    def _save_contents(self, what: str, container: Any) -> Iterable[Any]:
+        before = _contents(container)
+
+        def is_unchanged() -> bool:
+            now = _contents(container)
+            return len(now) == len(before) and all(map(operator.is_, now, before))
+
+        self._saved.append((what, is_unchanged, functools.partial(_refill, container, before)))
+        return before
+
+    def _variables(self, fn: types.FunctionType) -> list[Any]:
+        package = _package(fn)
+        if (package in ("torch", "gradsync") or package in sys.stdlib_module_names) and not vars(fn):
+            return []
+        found = [fn.__defaults__, fn.__kwdefaults__, vars(fn)]
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                read = functools.partial(getattr, cell, "cell_contents")
+                found.append(
+                    self._save_variable(name, read, functools.partial(setattr, cell, "cell_contents"))
+                )
+        for name in _names_in(fn.__code__) & fn.__globals__.keys():
+            read, write = (
+                functools.partial(way, name) for way in (fn.__globals__.get, fn.__globals__.__setitem__)
+            )
+            value = self._save_variable(name, read, write)
+            # Another package's function may use anything of that package's, so it is not followed.
+            if not isinstance(value, types.FunctionType) or _package(value) == package:
+                found.append(value)
+        return found
+
+    def _save_variable(self, name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> Any:
+        value = read()
+        self._saved.append((f"the variable {name!r}", lambda: read() is value, lambda: write(value)))
+        return value
+
+
+def _package(thing: Any) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    """The global names and attributes that `code`, or a function defined in it, mentions."""
+    return set(code.co_names).union(*(_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+
+
+def _write_count(tensor: Tensor) -> int:
+    with bypassing_modes():
+        return write_counts([tensor])[0]
+
+
+def _setter_of(generator: torch.Generator) -> Callable[[list[int]], object]:
+    return lambda state: generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)

@@ -1,0 +1,154 @@
+"""The modules among a call's arguments.
+
+Under plain autograd `fn` runs a module as it is, and its own parameters are differentiated. That does not
+work under torch.func, inside another transform, or for distributed parameters. There the call *substitutes*:
+other tensors stand in the module's tables until the backward passes have ended.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from gradsync._autodiff.module_calls import ModuleCalls, ModuleRun
+from gradsync._autodiff.recompute.checkpoint import Restore, surroundings
+from gradsync._autodiff.scope import Scope
+from gradsync._binding.binding import Binding, check_kinds
+from gradsync._binding.substitution import ModuleCall, StatefulCall
+from gradsync._collectives.shards import gather_tree
+from gradsync._context import Setting
+from gradsync._errors import UsageError
+from gradsync._torch.clones import clone_each
+from gradsync._torch.func import func_level, without_dead_wrappers
+from gradsync._torch.modules import BUFFERS, named_tensors, posing_as_parameters
+from gradsync._tree.distributed import has_distributed, is_distributed
+from gradsync._tree.modules import PassedModule, modules_among
+from gradsync._tree.structure import NAMESPACE, flatten, join
+
+
+def modules_in(arguments: Mapping[int | str, Any]) -> list[PassedModule]:
+    """The modules in these arguments, with their paths within each. An argument may be of any kind."""
+    values: Any = list(arguments.values())
+    try:
+        kinds = set(map(type, optree.tree_leaves(values, namespace=NAMESPACE)))
+        if not any(issubclass(kind, nn.Module | Mapping) for kind in kinds):
+            return []
+        trees = list(map(flatten, values))
+    except (RecursionError, UsageError):  # An argument contains itself.
+        return []
+    return [passed for tree in trees for passed in modules_among(*tree)]
+
+
+class CallModules:
+    """The modules that a call was given. One that was given twice counts once."""
+
+    def __init__(self, passed: Sequence[PassedModule], call: str, needs_substitution: bool) -> None:
+        self.passed = list({id(x.module): x for x in reversed(passed)}.values())[::-1]
+        self.parameters = [x for module in self.passed for x in module.parameters.values()]
+        self.buffers = [module.buffers for module in self.passed]
+        """Each module's buffers, as the latest run of fn left them."""
+        self.whole: dict[int, Tensor] = {}
+        """For each distributed parameter, by its id, the gathered tensor."""
+        if has_distributed(self.parameters):
+            self.whole = self._gathered(call)
+        self.is_substituted = bool(self.passed) and (needs_substitution or bool(self.whole))
+
+    def __bool__(self) -> bool:
+        return bool(self.passed)
+
+    def check(self) -> None:
+        for passed in self.passed:
+            check_kinds(passed.module, self.is_substituted)
+
+    def enter(self, scope: Scope, originals: Sequence[Tensor], tracked: Sequence[Tensor]) -> None:
+        """Make the modules ready for a run of fn, in which `tracked` stand for `originals`."""
+        if self.is_substituted:
+            stand_ins = self.whole | dict(zip(map(id, originals), tracked, strict=True))
+            for passed in self.passed:
+                _substitute(passed, stand_ins, scope)
+        elif any(self.buffers):
+            snapshots = [_Buffers(passed.module).snapshot for passed in self.passed if passed.buffers]
+            scope.exits.enter_context(Setting(surroundings, (*surroundings.get(), *snapshots)))
+
+    @contextlib.contextmanager
+    def substituted(self, originals: Sequence[Tensor], tracked: Sequence[Tensor]) -> Iterator[None]:
+        """`enter`, for a compiled run."""
+        scope = Scope()
+        with scope.exits:
+            if self.is_substituted:
+                self.enter(scope, originals, tracked)
+            yield
+
+    def read_buffers(self) -> None:
+        """Call it as soon as fn returns, since a forward pass may put a new tensor in a buffer's place."""
+        self.buffers = [named_tensors(x.module)[1] if x.buffers else {} for x in self.passed]
+
+    @torch.no_grad()
+    def store_buffers(self) -> None:
+        """After a run under torch.func, which worked on copies: write those into the modules' own buffers."""
+        for passed, found in zip(self.passed, self.buffers, strict=True):
+            for name, own in passed.buffers.items():
+                new = without_dead_wrappers(found.get(name, own))
+                if new.shape == own.shape:
+                    own.copy_(new)
+                else:
+                    own.data = new.detach()
+        self.buffers = [module.buffers for module in self.passed]
+
+    def _gathered(self, call: str) -> dict[int, Tensor]:
+        shards = [
+            {join(x.path, name): p for name, p in x.parameters.items() if is_distributed(p)}
+            for x in self.passed
+        ]
+        return dict(zip(map(id, flatten(shards)[0]), flatten(gather_tree(shards, call))[0], strict=True))
+
+
+class _Buffers:
+    """Lets `gs.checkpoint` recompute with the buffers that a module had at the first run."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    @functools.cached_property
+    def _binding(self) -> Binding:
+        return Binding(self._module)
+
+    def snapshot(self) -> Restore:
+        return ModuleCall(self._binding, {}, None).snapshot()
+
+
+def _substitute(passed: PassedModule, stand_ins: Mapping[int, Tensor], scope: Scope) -> None:
+    binding = Binding(passed.module)
+    params = {name: stand_ins[id(x)] for name, x in passed.parameters.items() if id(x) in stand_ins}
+    call = ModuleCall(binding, params, None)
+    if func_level():  # It refuses a write to a tensor from outside.
+        copies = dict(zip(passed.buffers, clone_each(list(passed.buffers.values())), strict=True))
+        call = StatefulCall(binding, params, None, passed.buffers, copies)
+    scope.state(ModuleCalls).runs.append(ModuleRun(passed.module, params, passed.parameters, {}))
+    scope.exits.callback(binding.unwrap_attributes)
+    scope.exits.callback(binding.drop_aliases)
+    scope.exits.enter_context(call.running(is_whole=True))
+    scope.exits.enter_context(posing_as_parameters(call.unflagged_parameters()))
+
+
+@contextlib.contextmanager
+def keeping_buffers(modules: CallModules) -> Iterator[None]:
+    """Enclose a run of fn that must leave the modules' buffers as they were."""
+    tables = [
+        vars(sub)[BUFFERS] for passed in modules.passed if passed.buffers for sub in passed.module.modules()
+    ]
+    entries = [(table, dict(table.items())) for table in tables]
+    values = [(x, x.detach().clone()) for passed in modules.passed for x in passed.buffers.values()]
+    try:
+        yield
+    finally:
+        for table, before in entries:
+            for name, x in before.items():
+                table[name] = x
+        for x, old in values:
+            x.data = x.data.copy_(old) if x.shape == old.shape else old
+        modules.read_buffers()
