@@ -176,7 +176,7 @@ def test_plain_values_containers_and_odd_tensors(ranks, tmp_path):
         "history": [{"loss": 0.5}, {"loss": numpy.float64(0.25), "at": (1, 2)}],
         "random": random.Random(0).getstate(),
         "args": argparse.Namespace(out=Path("a b"), rate=1e-3),
-        "best": {3: torch.tensor(0.5), (1, "a"): {"x", "y"}, "nothing": {}},
+        "best": {3: torch.rand(2, 3).T, (1, "a"): {"x", "y"}, "nothing": {}},
     }
     tensors = {
         "empty": torch.zeros(0, 3),
@@ -195,6 +195,7 @@ def test_plain_values_containers_and_odd_tensors(ranks, tmp_path):
         assert_identical(loaded, values)
         assert_identical(found, tensors | {"pair": Pair(torch.arange(2).int(), 7)})
         assert found["turned"].stride() == tensors["turned"].stride()
+        assert loaded["best"][3].stride() == (1, 3)
         with refused("Pair", "'tensors.pair'", "`like`"):
             gs.load(tmp_path, None)
         gs.save(tmp_path, torch.ones(3))

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsync._errors import UsageError, listing
-from gradsync._saving.parts import Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
+from gradsync._saving.parts import SIZE, Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
 from gradsync._saving.placing import Examples, fill_module_tensor, read_into, read_new
 from gradsync._saving.stored import Stored, StoredContainer, StoredTensor, StoredValue, builder_of, walk
 from gradsync._torch.modules import named_tensors
@@ -33,7 +33,6 @@ Load: TypeAlias = Callable[[], Any]
 """Reads one place, and returns what the result has there."""
 
 _OPTIONAL = ("<optimizer>", "<master_weight>")
-_SIZE = "<size>"
 
 
 def match(saved: Stored, like: Tree, where: str, strict: bool, donate: bool) -> Load:
@@ -208,7 +207,7 @@ def _address(path: Path) -> str | None:
 
 def _is_open(like: Any, children: Mapping[Any, Any]) -> bool:
     if isinstance(like, Mapping):
-        return not children or _SIZE in children
+        return not children or SIZE in children
     return type(like) in (list, tuple) and not _needs_pairing(like)
 
 

@@ -65,7 +65,8 @@ class Examples:
             alike = [x for x in self._by_ending.get(dotted(ending), ()) if x.shape == stored.shape]
             if alike:
                 example = min(alike, key=lambda x: is_distributed(x) != stored.was_distributed)
-                return Spec.of(example)._replace(dtype=stored.dtype)
+                spec = Spec.of(example)._replace(dtype=stored.dtype)
+                return spec if spec.placement else spec._replace(strides=stored.strides or spec.strides)
         spec = Spec.of(torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
         if stored.was_distributed and self._first_distributed is not None:
             first = Spec.of(self._first_distributed)
@@ -73,4 +74,5 @@ class Examples:
             return spec._replace(
                 device=first.device, placement=Placement(first.placement.mesh, bool(spec.shape))
             )
-        return spec._replace(device=torch.device("cpu") if stored.was_on_cpu else own_device())
+        device = torch.device("cpu") if stored.was_on_cpu else own_device()
+        return spec._replace(device=device, strides=stored.strides or spec.strides)

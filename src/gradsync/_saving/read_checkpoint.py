@@ -31,8 +31,8 @@ from gradsync._torch.checkpoint import is_part_of_an_index
 OUTLINE = "<gradsync>"
 """The entry in which gs.save keeps the form of the tree: `{"version": VERSION, "tree": outline}`.
 
-An outline is `(kind, [(key, outline), ...])` for a container, `(name, was_distributed, was_on_cpu)` for a
-tensor, and `(name,)` for a plain value. Tied tensors have one name.
+An outline is `(kind, [(key, outline), ...])` for a container, `(name, was_distributed, was_on_cpu, strides)`
+for a tensor, and `(name,)` for a plain value. Tied tensors have one name.
 """
 VERSION = 1
 
@@ -91,7 +91,7 @@ class _Reader:
         self._files.set_up_storage_reader(index, is_coordinator=False)
         self._entries: dict[str, Stored] = {}
 
-    def entry(self, name: str, *history: bool) -> Stored:
+    def entry(self, name: str, *history: Any) -> Stored:
         """`history` is how a tensor was placed, if the save tells."""
         if name not in self._entries:
             described = self._index.state_dict_metadata[name]

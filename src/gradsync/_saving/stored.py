@@ -21,6 +21,8 @@ class StoredTensor:
     """Fills a tensor with as many rows as it has, from this first row on."""
     was_distributed: bool = False
     was_on_cpu: bool = False
+    strides: tuple[int, ...] | None = None
+    """A kernel's rounding may depend on them."""
 
 
 @dataclass(eq=False)

@@ -28,11 +28,12 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from gradsync._collectives.broadcast import leaf_fingerprint
 from gradsync._errors import UsageError
 from gradsync._saving.folder import INDEX, sync_folder
-from gradsync._saving.parts import Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
+from gradsync._saving.parts import SIZE, Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
 from gradsync._saving.read_checkpoint import OUTLINE, VERSION, read_index
 from gradsync._saving.stored import kind_of
 from gradsync._saving.values import encode
 from gradsync._tree.distributed import is_distributed, local_of, placement_of, sharding_of
+from gradsync._tree.leaves import Spec
 from gradsync._tree.structure import Tree
 from gradsync._tree.unfilled import check_filled
 
@@ -53,11 +54,13 @@ class Entries:
         outline = {"version": VERSION, "tree": self._add(tree, ())}
         self.values[OUTLINE] = encode(outline, "A key of a dict")
 
-    def _add(self, node: Any, path: Path) -> Any:
-        """Returns the outline of `node`."""
-        node = state_of(node, path) if is_stateful(node) else node
+    def _add(self, node: Any, path: Path, is_open: bool = False) -> Any:
+        """Returns the outline of `node`. In an open place, `like` will have no object to fill."""
+        node = state_of(node, path) if is_stateful(node) and not is_open else node
         if parts := parts_of(node):
-            return kind_of(node), [(key, self._add(x, (*path, key))) for key, x in parts.children.items()]
+            is_open = is_open or SIZE in parts.children
+            children = parts.children.items()
+            return kind_of(node), [(key, self._add(x, (*path, key), is_open)) for key, x in children]
         name = self._names.get(id(node))
         if name is None:
             name = dotted(path)
@@ -72,7 +75,7 @@ class Entries:
         if node.is_meta:
             raise UsageError(f"gs.save got {name_entry(path)} on the meta device, where it has no values.")
         self._names[id(node)], self.tensors[name], self.to_compare[name] = name, node, node
-        return name, is_distributed(node), node.is_cpu
+        return name, is_distributed(node), node.is_cpu, Spec.of(node).strides
 
 
 class _Chunks(DefaultSavePlanner):
