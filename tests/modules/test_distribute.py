@@ -230,7 +230,9 @@ def test_a_save_that_would_keep_only_some_rows_is_refused(ranks, tmp_path, has_m
         for sharded in (model, model.state_dict(), params, grads, stepped, state, torch_opt.state_dict()):
             with refused("gs.save", "gs.replicate"):
                 torch.save(copy.deepcopy(sharded), io.BytesIO())
-        dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+        saving = (dcp.async_save if has_mesh else dcp.save)(model.state_dict(), checkpoint_id=tmp_path)
+        if has_mesh:
+            saving.result()
         other = gs.distribute(nn.Linear(3, 5))
         dcp.load(other.state_dict(), checkpoint_id=tmp_path)
         assert_close(gs.replicate(other).state_dict(), gs.replicate(copy.deepcopy(model)).state_dict())

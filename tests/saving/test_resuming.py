@@ -154,6 +154,21 @@ def test_an_optimizer_from_outside_torch(tmp_path, allocate):
     assert_identical(resumed[0], steps(start, opt.init(start), 5)[0])
 
 
+def test_what_rounding_took_from_a_16_bit_parameter_survives(ranks, tmp_path):
+    def work(world):
+        model = gs.distribute(nn.Embedding.from_pretrained(torch.ones(3, 1).bfloat16(), freeze=False))
+        opt = gs.optimizer(torch.optim.SGD, lr=2**-11)
+        state = gs.load(tmp_path / "run", (model, opt.init(model)))[1] if any(tmp_path.iterdir()) else None
+        grads = {"weight": torch.ones_like(model.weight)}
+        for _ in range(3):
+            _, state = opt.step(model, grads, state or opt.init(model))
+        gs.save(tmp_path / "run", (model, state))
+        return gs.replicate(model).weight.unique().tolist()
+
+    assert ranks(2, work) == [[1]] * 2
+    assert ranks(3, work) == [[1 - 2**-8]] * 3
+
+
 Pair = collections.namedtuple("Pair", ["first", "second"])
 
 
@@ -219,6 +234,7 @@ def test_what_release_0_2_stored_loads_and_continues(ranks, name):
             assert_identical(loaded[key], stored[key])
         for path, state in stored["opt_state"].items():
             assert_close({key: loaded["opt_state"][path][key] for key in state}, state, check_dtype=False)
+        assert run["opt_state"]["half"]["exp_avg"].dtype == torch.float32
         stepped, _ = opt.step(run["params"], run["params"], run["opt_state"])
         assert_close(
             gs.replicate(stepped), opt.step(stored["params"], stored["params"], stored["opt_state"])[0]

@@ -15,10 +15,22 @@ from gradsync._torch.subclasses import bypassing_subclasses
 from gradsync._tree.distributed import local_of
 
 
+def _trait(name: str) -> Any:
+    """A tensor's attribute, read without `__torch_function__`. A step reads a dozen of each parameter."""
+    read = getattr(Tensor, name).__get__
+
+    def get(self: Tensor) -> Any:
+        with bypassing_subclasses():
+            return read(self)
+
+    return property(get)
+
+
 class ShardedParameter(DTensor):
     """A `DTensor` that names `gs.gathered` when it meets a plain tensor, as do its views and casts."""
 
-    __slots__ = ()
+    # It has no `__slots__` of its own, since `dcp.async_save` copies only those that the attribute lists.
+    shape, dtype, device, layout, ndim = map(_trait, ["shape", "dtype", "device", "layout", "ndim"])
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
