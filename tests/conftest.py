@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from gradsync._transport.world import lone_world
 from tests.jobs import Jobs
 from tests.ranks import Pool
 
@@ -34,8 +35,10 @@ def engine(request):
 
 @pytest.fixture(autouse=True)
 def _no_group_left():
-    """In a world of one, `gs.distribute` makes a process group."""
+    """In a world of one, `gs.distribute` makes a process group, and `gs.init` notes its device."""
+    [before] = lone_world
     yield
+    lone_world[0] = before
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
