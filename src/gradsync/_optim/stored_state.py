@@ -76,8 +76,7 @@ def _opened(cls: type, key: str, stored: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(
             f"opt_state[{key!r}] held {size} values when it was saved, and now holds {_size(state)}. "
             f"{cls.__name__} adds to its state after its first step, and a distributed checkpoint fills only "
-            "what `opt.init` made. Load into a state that has taken as many steps as the class needs, or "
-            "keep this one with `torch.save`."
+            "what `opt.init` made. Load it with `gs.load`."
         )
     return state
 
