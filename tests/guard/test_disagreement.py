@@ -117,6 +117,29 @@ def test_the_odd_rank_is_named(ranks, case, steps, size, odd, on_the_others):
     assert_all_raise(errors, gs.MismatchError, f"on rank {odd}", on_the_others, *words)
 
 
+@pytest.mark.parametrize("how", ["new", "in place", "uncounted"])
+def test_a_mask_that_differs_in_the_order_of_two_elements(ranks, how):
+    """It is noticed at once, or within a round over the masks if torch has not counted the write."""
+
+    def job(world):
+        params = {name: torch.ones(20_000) for name in "abc"}
+        masks = {name: torch.arange(20_000) % 2 == 0 for name in "abc"}
+
+        def grad():
+            return gs.grad(lambda p: sum(p.values()).sum(), masks={"loss": masks})(params)
+
+        assert all(torch.equal(grad()["c"], masks["c"].float()) for _ in range(3))
+        if how == "new":  # An equal mask in another tensor is no alarm.
+            masks["c"] = masks["c"].clone() if world.rank else masks["c"]
+            grad()
+            masks["c"] = masks["c"].clone()
+        if world.rank:
+            (masks["c"].data if how == "uncounted" else masks["c"])[-2:] = torch.tensor([False, True])
+        return caught(lambda: [grad() for _ in range(3 if how == "uncounted" else 1)])
+
+    assert_all_raise(ranks(2, job), gs.MismatchError, "masks['loss'] for 'c'", "on rank 1")
+
+
 def test_one_rank_changes_at_step_1000(ranks):
     usual, unusual, *words = CASES["size"]
     assert_all_raise(diverge(ranks, 2, 0, 1000, usual, unusual), gs.MismatchError, *words)

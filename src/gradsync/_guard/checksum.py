@@ -4,8 +4,8 @@ It is a row of bytes that should be the same on every rank, so its sum must be `
 
     | 1 | failed calls | hash of the options | sums | their squares | zeros | the modules' part |
 
-The *sums* are 64-bit sums of the bits in a sample of the replicas and masks, and hashes of the state and
-of the constants. Each of their bytes travels with its square, so a rank whose bytes are the others' average
+The *sums* are 64-bit sums of the bits in a sample of the replicas, and hashes of the masks, the state and
+the constants. Each of their bytes travels with its square, so a rank whose bytes are the others' average
 notices too. `module_hash.py` explains the last part.
 """
 
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import Quoted, listing
-from gradsync._guard.hashes import MULTIPLIER, fingerprint, hash_on_device
+from gradsync._guard.hashes import MULTIPLIER, fingerprint, hash_of_steady, hash_on_device
 from gradsync._guard.module_hash import MODULE_HASH_SIZE, ModuleHash, modules_agree
 from gradsync._tree.leaves import memory_order
 from gradsync._tree.scalars import Scalar, is_free_to_read, vector
@@ -27,7 +27,7 @@ from gradsync._tree.scalars import Scalar, is_free_to_read, vector
 _SAMPLES = 3  # Replicated leaves checked on each step.
 _WINDOW = 8192  # Elements checked in each of them.
 _HEADER = 7
-_ROW = _HEADER + 16 * (_SAMPLES + 3)  # A mask, the state and the constants have one sum each.
+_ROW = _HEADER + 16 * (_SAMPLES + 3)  # The masks, the state and the constants have one sum each.
 CHECKSUM_SIZE = _ROW + MODULE_HASH_SIZE
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _SQUARES = bytes(byte * byte % 251 for byte in range(256))
@@ -43,7 +43,7 @@ class ReplicatedValues(NamedTuple):
     names: Sequence[str] = ()
     replicas: Sequence[Tensor] = ()
     masks: Mapping[str, Tensor] = {}
-    """Options that are tensors of any size. Like the replicas, they are sampled in turn."""
+    """Options that are tensors of any size."""
     state: Mapping[str, Tensor] = {}
     """Tensors that are hashed in full on every call."""
     held: Mapping[str, Tensor] = {}
@@ -73,16 +73,14 @@ class StepChecksum:
     ) -> None:
         self.call, self._failures, self._options = call, failures, replicated.options
         self._visit = visit
-        self._constants, masks = list(replicated.constants), replicated.masks
+        self._constants, self._masks = list(replicated.constants), replicated.masks
         options = zlib.crc32(repr((sorted(self._options.items()), self._constants)).encode())
         # The leading 1 shows a rank that sent zeros.
         header = bytes([1, failures % 251, failures**2 % 251]) + options.to_bytes(4, "little")
 
-        self._replicas, sums = _sample(replicated.names, replicated.replicas, visit, _SAMPLES)
-        self._masks: list[str] = []
-        if masks:
-            self._masks, mask_sums = _sample(list(masks), list(masks.values()), visit, 1)
-            sums += mask_sums
+        self._replicas, sums = _sample(replicated.names, replicated.replicas, visit)
+        if self._masks:
+            sums.append(hash_of_steady(list(self._masks.values()), visit, device))
         self._state = {name: replicated.state[name] for name in sorted(replicated.state)}
         if self._state:
             sums.append(hash_on_device(self._state.values(), device))
@@ -148,8 +146,9 @@ class StepChecksum:
         values = [
             f"tensor({high + low})" for high, low in zip(self._values[::2], self._values[1::2], strict=True)
         ]
-        mask_sums = sums[len(self._replicas) :]
-        state = _described(self._state, mask_sums[len(self._masks)]) if self._state else {}
+        hashes = iter(sums[len(self._replicas) :])
+        masks = _described(self._masks, next(hashes)) if self._masks else {}
+        state = _described(self._state, next(hashes)) if self._state else {}
         modules = {}
         if self._modules is not None and self._module_total is not None:
             modules = _described(self._modules.tensors, self._module_total.read()[0])
@@ -160,7 +159,7 @@ class StepChecksum:
             "failures": self._failures,
             "visit": self._visit,
             "options": {**self._options, **dict(zip(self._constants, values, strict=True))},
-            "masks": {name: f"checksum {total}" for name, total in zip(self._masks, mask_sums, strict=False)},
+            "masks": {name: f"hash {value}" for name, value in masks.items()},
             "replicas": dict(zip(self._replicas, map(str, sums), strict=False)),
         }
 
@@ -209,12 +208,10 @@ def _as_float32_pairs(constants: Sequence[Tensor], device: torch.device) -> Tens
     return vector(parts, torch.float32, _CPU if all(map(is_free_to_read, constants)) else device)
 
 
-def _sample(
-    names: Sequence[str], leaves: Sequence[Tensor], visit: int, size: int
-) -> tuple[list[str], list[Tensor]]:
-    """The names and sums of the `size` leaves whose turn it is."""
+def _sample(names: Sequence[str], leaves: Sequence[Tensor], visit: int) -> tuple[list[str], list[Tensor]]:
+    """The names and sums of the leaves whose turn it is."""
     sampled, sums = [], []
-    for turn in range(visit * size, visit * size + min(len(leaves), size)):
+    for turn in range(visit * _SAMPLES, visit * _SAMPLES + min(len(leaves), _SAMPLES)):
         rounds, index = divmod(turn, len(leaves))
         sampled.append(names[index])
         sums.append(_sum_of_bits(leaves[index], rounds))

@@ -2,14 +2,20 @@
 
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradsync._torch.autograd import write_count
 
 MULTIPLIER = 0x2545F4914F6CDD1D
 _CHUNK = 2**18  # Words that are hashed at once, which bounds the temporary memory.
 _WORDS = {1: torch.uint8, 2: torch.int16}
+_known: Any = WeakIdKeyDictionary()
+"""For each tensor that `hash_of_steady` has seen: how often it had been written, and its hash."""
 
 
 def fingerprint(tensor: Tensor) -> str:
@@ -41,6 +47,19 @@ def hash_on_device(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     if batch:
         add(torch.cat(batch))
     return total
+
+
+def hash_of_steady(tensors: Sequence[Tensor], visit: int, device: torch.device) -> Tensor:
+    """A hash of all of `tensors`, which reads only those that are new or have been written since the last.
+
+    Each `visit` reads one more in turn, since a write through `.data` or NumPy is not counted.
+    """
+    for index, tensor in enumerate(tensors):
+        writes = write_count(tensor)
+        if index == visit % len(tensors) or _known.get(tensor, [None])[0] != writes:
+            _known[tensor] = writes, hash_on_device([tensor], tensor.device)
+    hashes = [_known[tensor][1] for tensor in tensors]
+    return hash_on_device([torch.stack([x.to(device, non_blocking=x.is_cpu) for x in hashes])], device)
 
 
 def _words(tensor: Tensor) -> Tensor:
