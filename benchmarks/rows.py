@@ -7,6 +7,7 @@ from typing import NamedTuple
 import bare
 import batchnorm
 import contests
+import optimizers
 import torch
 
 
@@ -59,6 +60,16 @@ ROWS = {
         "The same with `torch.func.vjp`, clipping and fused AdamW",
         "DDP, `clip_grad_norm_`, fused AdamW",
         partial(by_hand, trains=True),
+    ),
+    "bfloat16": Row(
+        "AdamW's step alone, 12 layers of width 1024 in bfloat16",
+        "AdamW in float32",
+        partial(optimizers.in_bfloat16, size=(12, 1024), fused=None),
+    ),
+    "bfloat16-fused": Row(
+        "The same, fused",
+        "fused AdamW in float32",
+        partial(optimizers.in_bfloat16, size=(12, 1024), fused=True),
     ),
     "wide": Row("4 layers of width 2048", "DDP", partial(contests.stack, size=WIDE)),
     "tasks": Row("12 tasks, each with its own count", "DDP, counts reduced by hand", contests.counted_tasks),

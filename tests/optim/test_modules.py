@@ -128,3 +128,16 @@ def test_a_distributed_module(ranks):
             torch.testing.assert_close(gathered({k: x.detach() for k, x in trainable(model).items()}), theirs)
 
     ranks(2, on_rank)
+
+
+def test_torchs_own_muon_is_refused_on_shards_only(ranks):
+    def on_rank(world):
+        whole, sharded = nn.Linear(4, 4, bias=False), gs.distribute(nn.Linear(4, 4, bias=False))
+        for model in (whole, sharded):
+            gs.assign_grads(model, {"weight": torch.ones(4, 4)})
+        optim.Muon(whole.parameters()).step()
+        optim.AdamW(sharded.parameters()).step()
+        with pytest.raises(gs.UsageError, match=r"gs.optimizer\(torch.optim.Muon\)"):
+            optim.Muon(sharded.parameters()).step()
+
+    ranks(2, on_rank)

@@ -23,6 +23,7 @@ DATA = Path(__file__).parents[1] / "data"
 SETTINGS = [
     *((cls, {}) for cls in CLASSES),
     *FUSED,
+    (optim.AdamW, {"fused": False}),
     (optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
     (Homemade, {}),
 ]
@@ -59,6 +60,9 @@ def test_every_class_gives_the_rounding_of_its_float32_run(cls, hyper, dtype):
     params = make_tree(dtype)
     module = nn.ParameterDict(copy.deepcopy(params))
     opt, plain = gs.optimizer(cls, lr=1e-3, **hyper), Plain(cls, in_float32(params), lr=1e-3, **hyper)
+    if cls in (optim.Adam, optim.AdamW) and not hyper:  # Master weights take the fused kernel by default.
+        wide = plain.params
+        plain.inner = cls([{"params": [wide["a"], wide["b"]], "fused": True}, {"params": [wide["full"]]}])
     state, module_state = opt.init(params), opt.init(module)
     for step in range(7):
         grads = make_tree(dtype)
@@ -167,7 +171,7 @@ def test_sharded(ranks):
 
 def continued(run, place=lambda tree: tree):
     """Small steps from a stored run, and what float32 gives from there. Lost moments would show."""
-    hyper, grads = {"lr": 1e-3, "weight_decay": 0}, {"w": -torch.ones(4).bfloat16()}
+    hyper, grads = {"lr": 1e-3, "weight_decay": 0, "fused": False}, {"w": -torch.ones(4).bfloat16()}
     plain = Plain(optim.AdamW, in_float32(gathered(run["params"])), **hyper)
     plain.inner.state[plain.params["w"]] = copy.deepcopy(
         in_float32(gathered(own_part(run["opt_state"])["w"]))
@@ -190,6 +194,8 @@ def test_16_bit_state_from_an_earlier_release_continues(release, ranks, tmp_path
         params = gs.distribute({"w": torch.zeros(4).bfloat16()})
         run = {"params": params, "opt_state": gs.optimizer(optim.AdamW, precise=False).init(params)}
         dcp.load(run, checkpoint_id=tmp_path)
+        same(*continued(run, gs.distribute))
+        run = gs.load(tmp_path, {"params": params, "opt_state": gs.optimizer(optim.AdamW).init(params)})
         same(*continued(run, gs.distribute))
 
     ranks(2, on_rank)

@@ -1,6 +1,7 @@
 """The contract of the Jacobian, the rules and the plots, over distributed leaves."""
 
 import copy
+import functools
 import math
 
 import optree
@@ -149,3 +150,23 @@ def test_the_jacobian_and_the_plots(ranks, shape):
             gs.Jacobian.from_grads({"a": jac["a"], "c": rows["c"]})
 
     ranks(math.prod(shape), on_rank)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is .*single process")
+@pytest.mark.parametrize("name", ["DBMTL", "MConFIG"])
+def test_a_leaf_that_only_some_steps_reach_is_not_lost_on_a_resume(tmp_path, name):
+    rule = getattr(gs.rules, name)()
+
+    def step(state, reached):
+        jac = gs.Jacobian.from_grads({"a": {key: torch.ones(2) if key in reached else None for key in "xyz"}})
+        return rule.step(jac, *([{"a": 1.0}] if name == "DBMTL" else []), state)
+
+    def after(*steps):
+        return functools.reduce(lambda state, reached: step(state, reached)[1], steps, rule.init(["a"]))
+
+    gs.save(tmp_path / "ours", after("x", "y"))
+    assert_close(step(gs.load(tmp_path / "ours", after()), "x"), step(after("x", "y"), "x"), rtol=0, atol=0)
+    dcp.save(after("x", "y"), checkpoint_id=tmp_path / "torchs")
+    dcp.load(state := after("x"), checkpoint_id=tmp_path / "torchs")
+    with pytest.raises(gs.UsageError, match="too few tensors"):
+        step(state, "x")

@@ -10,6 +10,7 @@ from gradsync._binding.handout import handouts
 from gradsync._binding.stale import refill
 from gradsync._errors import UsageError
 from gradsync._modules.checks import check_names
+from gradsync._modules.torch_muon import refuse_muon_on
 from gradsync._tree.distributed import local_of, own_rows, placement_of
 
 _Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
@@ -50,6 +51,7 @@ def assign_grads(
             "All the parameters given to gs.assign_grads are frozen, so none would get a gradient. To train "
             "them, call `module.requires_grad_(True)`."
         )
+    refuse_muon_on(parameter for parameter, _ in trainable)
     with torch.no_grad():
         for parameter, grad in trainable:
             if parameter.grad is None:

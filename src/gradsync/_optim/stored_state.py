@@ -75,7 +75,7 @@ def _opened(cls: type, key: str, stored: dict[str, Any]) -> dict[str, Any]:
     if size is not None and size != _size(state):
         raise UsageError(
             f"opt_state[{key!r}] held {size} values when it was saved, and now holds {_size(state)}. "
-            f"{cls.__name__} adds to its state after its first step, and a distributed checkpoint fills only "
+            f"{cls.__name__} adds to its state after its first step, and torch's `dcp.load` fills only "
             "what `opt.init` made. Load it with `gs.load`."
         )
     return state

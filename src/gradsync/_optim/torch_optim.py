@@ -27,7 +27,20 @@ def step_leaves(
         step_in_place(recipe, full, found_inf)
     for batch in precise.batches([leaf for leaf in leaves if precise.MASTER in leaf.state]):
         with precise.as_float32(batch) as wide:
-            step_in_place(recipe, wide, found_inf)
+            step_in_place(_fused_by_default(recipe, wide), wide, found_inf)
+
+
+def _fused_by_default(recipe: Recipe, leaves: Sequence[Leaf]) -> Recipe:
+    """Adam's fused kernel for master weights, unless the user chose one. It more than pays for the casts."""
+    if recipe.cls not in (Adam, AdamW) or not all(x.param.is_cpu or x.param.is_cuda for x in leaves):
+        return recipe
+    overrides = [
+        own | {"fused": True}
+        if recipe.setting(group, "fused") is recipe.setting(group, "foreach") is None
+        else own
+        for group, own in enumerate(recipe.overrides)
+    ]
+    return recipe._replace(overrides=overrides)
 
 
 def _step_instance(recipe: Recipe, leaves: Sequence[Leaf], found_inf: Tensor | None) -> None:

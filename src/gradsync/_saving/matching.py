@@ -7,7 +7,7 @@ saved there, since the state of a rule or an optimizer grows as it steps:
 - an object with a `state_dict()`, other than a module;
 - a dict with the key `"<size>"`, which is what `opt.init` makes for a class from outside torch.
 
-The keys in `_OPTIONAL` are gs.optimizer's own, and depend on the release and on the parameters' dtype. Either
+The keys in `_OPTIONAL` belong to gs.optimizer and the rules, and depend on the release and the run. Either
 side may lack them.
 """
 
@@ -32,7 +32,7 @@ from gradsync._tree.unfilled import is_unfilled
 Load: TypeAlias = Callable[[], Any]
 """Reads one place, and returns what the result has there."""
 
-_OPTIONAL = ("<optimizer>", "<master_weight>")
+_OPTIONAL = ("<optimizer>", "<master_weight>", "<sizes>")
 
 
 def match(saved: Stored, like: Tree, where: str, strict: bool, donate: bool) -> Load:

@@ -9,7 +9,7 @@ from gradsync._tree.structure import Tree
 from gradsync.rules._checks import check_number
 from gradsync.rules._from_gram import solve
 from gradsync.rules._losses import State, check_state, read_values, sorted_names
-from gradsync.rules._moments import as_jacobian, blend, check_loaded, live_rows
+from gradsync.rules._moments import as_jacobian, blend, check_loaded, live_rows, sizes_of
 from gradsync.rules._shared import Shared
 
 
@@ -61,7 +61,7 @@ class DBMTL:
         part = Shared(jac, shared)
         check_state(state, "averages", jac)
         counts = state.get("counts", {})  # A state stored by 0.1.0 has none.
-        check_loaded(state["averages"], counts)
+        check_loaded(state["averages"], state)
         losses, rows = read_values(values, jac.names), live_rows(part)
         if rows is None or not all(map(math.isfinite, losses.values())):
             return part.not_finite(), state
@@ -76,5 +76,6 @@ class DBMTL:
         if not all(map(math.isfinite, weights)):  # The division by a small loss overflowed.
             return part.not_finite(), state
         counts = {name: counts.get(name, 0) + (name in rows) for name in state["averages"]}
-        state = {"averages": state["averages"] | averages, "counts": counts}
+        averages = state["averages"] | averages
+        state = {"averages": averages, "counts": counts, **sizes_of(averages, part)}
         return part.complete(smoothed.combine(weights)), state

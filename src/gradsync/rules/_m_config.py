@@ -14,7 +14,7 @@ from gradsync.rules._checks import check_number
 from gradsync.rules._config import config_weights
 from gradsync.rules._from_gram import solve
 from gradsync.rules._losses import State, check_state, sorted_names
-from gradsync.rules._moments import Moment, as_jacobian, blend, check_loaded, live_rows
+from gradsync.rules._moments import Moment, as_jacobian, blend, check_loaded, live_rows, sizes_of
 from gradsync.rules._shared import Shared
 
 
@@ -72,7 +72,7 @@ class MConFIG:
         part = Shared(jac, shared)
         check_state(state, "momenta")
         check_state(state, "counts", jac)
-        check_loaded(state["momenta"], state["counts"])
+        check_loaded(state["momenta"], state)
         rows = live_rows(part)
         if rows is None:
             return part.not_finite(), state
@@ -88,7 +88,8 @@ class MConFIG:
         if not all_finite(adam["squares"]):  # They overflowed.
             return part.not_finite(), state
         leaves = [scaled.get(path) for path in part.paths]
-        return part.complete(leaves), {"counts": counts, "momenta": momenta, "adam": adam}
+        state = {"counts": counts, "momenta": momenta, **sizes_of(momenta, part), "adam": adam}
+        return part.complete(leaves), state
 
     def _join(self, momenta: Jacobian, counts: dict[str, int], paths: Iterable[str]) -> Moment:
         def weigh(gram: Tensor, names: list[str]) -> Tensor:

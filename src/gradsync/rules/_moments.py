@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ from gradsync.rules._shared import Shared
 Moment: TypeAlias = dict[str, Tensor]
 """A vector in parameter space, in single precision at least, placed like the parameters. A missing path
 stands for zeros."""
+
+_SIZES = "<sizes>"
 
 
 def live_rows(part: Shared) -> dict[str, Moment] | None:
@@ -31,14 +33,21 @@ def live_rows(part: Shared) -> dict[str, Moment] | None:
     return rows
 
 
-def check_loaded(moments: Mapping[str, Moment], counts: Mapping[str, int]) -> None:
-    """Raise if a loss has taken steps and has no moment, which `init` cannot make without the parameters."""
-    for name, count in counts.items():
-        if count and not moments.get(name):
+def sizes_of(moments: Mapping[str, Moment], part: Shared) -> dict[str, Any]:
+    """What the state keeps for `check_loaded`: the number of tensors in each moment that lacks some leaf."""
+    sizes = {name: len(moment) for name, moment in moments.items() if 0 < len(moment) < part.size}
+    return {_SIZES: sizes} if sizes else {}
+
+
+def check_loaded(moments: Mapping[str, Moment], state: Mapping[str, Any]) -> None:
+    """Raise if a moment has lost tensors, which `init` cannot make without the parameters."""
+    for name, count in state.get("counts", {}).items():
+        found = len(moments.get(name, {}))
+        if count and found < state.get(_SIZES, {}).get(name, 1):
             raise UsageError(
-                f"The rule's state has taken {count} steps for {name!r}, but holds no tensor for it. "
-                "`torch.distributed.checkpoint.load` fills only the tensors that exist, and `init` makes "
-                "none. Load it with `gs.load`."
+                f"The rule's state has taken {count} steps for {name!r}, but holds "
+                f"{'too few tensors' if found else 'no tensor'} for it. `torch.distributed.checkpoint.load` "
+                "fills only the tensors that exist, and `init` makes none. Load it with `gs.load`."
             )
 
 

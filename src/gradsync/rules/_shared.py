@@ -34,6 +34,11 @@ class Shared:
         """This rank's parts of each loss's governed leaves, in the order of `paths`."""
         return self.jac._rows
 
+    @property
+    def size(self) -> int:
+        """The number of leaves that the rule governs, in whole or in part."""
+        return len(self.paths) if self._mask is None else sum(keep is not False for keep in self._mask)
+
     def combine(self, weights: Sequence[float]) -> Tree:
         """The gradient tree in which the governed rows have these weights."""
         return self.complete(self.jac._combined(weights))
