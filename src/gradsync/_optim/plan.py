@@ -15,6 +15,7 @@ from gradsync._optim.inputs import check_mapping, check_sharing, checked_leaves
 from gradsync._optim.recipe import Leaf, Recipe, is_on
 from gradsync._optim.sharded import check_placement
 from gradsync._optim.torch_state import complete_state, fit_state, is_builtin
+from gradsync._recent import keep_recent
 from gradsync._torch.dtensor import shards_of, specs_of
 from gradsync._torch.optim import Layouts
 from gradsync._tree.distributed import has_distributed
@@ -35,7 +36,8 @@ class Planner:
 
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
-        self._plan: _Plan | None = None
+        self._plans: dict[tuple[str, ...], _Plan] = {}
+        """By the paths of the parameters, since one optimizer may serve several trees, as in a GAN."""
 
     def __reduce__(self) -> tuple[type, tuple[Groups]]:
         return Planner, (self._groups,)  # A plan cannot be pickled.
@@ -59,8 +61,8 @@ class Planner:
             return _detached(leaves), is_distributed
 
         key, tensors = _describe(recipe, tree, grads, states, donate, is_distributed)
-        plan = self._plan
-        if plan is not None and plan.key == (paths, key) and plan.layouts.match(tensors):
+        plan = self._plans.get(paths)
+        if plan is not None and plan.key == key and plan.layouts.match(tensors):
             leaves = {
                 index: Leaf(
                     path, values[index], grads[index], states[index] or {}, group, is_owned, is_aliased
@@ -79,7 +81,7 @@ class Planner:
             fit_state(recipe, leaf)
         if all(leaf.state is states[index] for index, leaf in moving.items()):
             rows = [(index, x.path, x.group, x.is_owned, x.is_aliased) for index, x in leaves.items()]
-            self._plan = _Plan((paths, key), Layouts(tensors), rows)
+            keep_recent(self._plans, paths, _Plan(key, Layouts(tensors), rows), capacity=8)
         return _detached(leaves), is_distributed
 
 

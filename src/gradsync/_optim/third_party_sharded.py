@@ -101,9 +101,10 @@ def _on_shards(
     try:
         return _on_local_parts(action, recipe, leaves, extra, donate, _watched)
     except NotElementwise as error:
-        raise _refusal(
-            recipe, f"treated each element alone in its first steps, and now uses {error}"
-        ) from error
+        reason = f"treated each element alone in its first steps, and now uses {error}"
+        if donate or any(leaf.is_owned for leaf in leaves):
+            reason += ". This step may be partly written, so go on from the last save"
+        raise _refusal(recipe, reason) from error
 
 
 def _leaf_by_leaf(
