@@ -24,7 +24,7 @@ class Normalize(torch.autograd.Function):
         own_mean = x.mean(AXES, keepdim=True)
         table = x.new_zeros(2, dist.get_world_size(), x.shape[1])
         table[:, dist.get_rank()] = torch.stack([own_mean.flatten(), (x - own_mean).square_().mean(AXES)])
-        dist.all_reduce(table, group=contests.torch_group())  # On gloo this is faster than an all-gather.
+        dist.all_reduce(table)  # On gloo this is faster than an all-gather.
         between, mean = torch.var_mean(table[0], 0, correction=0)
         variance = table[1].mean(0).add_(between)
         ctx.count, ctx.eps = dist.get_world_size() * x.numel() // x.shape[1], layer.eps
@@ -41,7 +41,7 @@ class Normalize(torch.autograd.Function):
             grad, x, weight, mean, variance, mean, inverse_std, False, ctx.eps, [False, True, True]
         )
         sums = torch.stack([of_weight, of_bias])
-        dist.all_reduce(sums, group=contests.torch_group())
+        dist.all_reduce(sums)
         scale = weight * inverse_std
         of_x = F.batch_norm(x, mean, variance, *(sums * (scale / -ctx.count)), eps=ctx.eps)
         return of_x.addcmul_(grad, scale[:, None, None]), of_weight, of_bias, None

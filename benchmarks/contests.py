@@ -18,16 +18,16 @@ from torch.nn.parallel import DistributedDataParallel
 import gradsync as gs
 
 
-@functools.cache
-def torch_group():
-    """The baselines' process group, with the threads that torch gives it when `gs.init` does not make it."""
-    return dist.new_group()
-
-
 def ddp(model, **options):
-    return DistributedDataParallel(
-        model, process_group=torch_group(), gradient_as_bucket_view=True, **options
-    )
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+
+
+def as_function(model, as_module):
+    """What to pass to a step, and a function from that to something that is called like the model."""
+    if as_module:
+        return model, lambda model: model
+    params, apply = gs.functional(model)
+    return params, lambda params: functools.partial(apply, params)
 
 
 def tokens(device):
@@ -46,9 +46,9 @@ def ddp_step(model, loss, batch, wrap=lambda ddp: ddp, **options):
     return step, lambda: {name: x.grad for name, x in named.items()}
 
 
-def gradsync_step(model, loss, batch, **options):
-    params, apply = gs.functional(model)
-    transform = gs.value_and_grad(lambda p, batch: loss(functools.partial(apply, p), batch), **options)
+def gradsync_step(model, loss, batch, as_module=False, **options):
+    params, bind = as_function(model, as_module)
+    transform = gs.value_and_grad(lambda p, batch: loss(bind(p), batch), **options)
     latest = {}
 
     def step():
@@ -60,7 +60,7 @@ def gradsync_step(model, loss, batch, **options):
 def reduce_flat(tensors):
     """Average `tensors` with one all-reduce, and return views of the result."""
     flat = torch.cat([x.reshape(-1) for x in tensors])
-    dist.all_reduce(flat, group=torch_group())
+    dist.all_reduce(flat)
     parts = flat.div_(dist.get_world_size()).split([x.numel() for x in tensors])
     return [part.view_as(x) for part, x in zip(parts, tensors, strict=True)]
 
@@ -84,9 +84,10 @@ def replicas(model, device):
     return model, copy.deepcopy(model)
 
 
-def transformer(device):
+def transformer(device, as_module):
     (ours, theirs), batch = replicas(models.language_model(), device), tokens(device)
-    return gradsync_step(ours, models.next_token_loss, batch), ddp_step(theirs, models.next_token_loss, batch)
+    loss = models.next_token_loss
+    return gradsync_step(ours, loss, batch, as_module), ddp_step(theirs, loss, batch)
 
 
 def stacks(device, layers, width, rows):
@@ -141,7 +142,7 @@ def against_jax(device, size):
     )
 
 
-def counted_tasks(device):
+def counted_tasks(device, as_module):
     """Twelve tasks, each of which has labels for about half of the rows."""
     (ours, theirs), x = replicas(models.LabelledTasks(), device), torch.randn(128, 256, device=device)
     labels = torch.randint(-10, 10, (12, 128), device=device).clamp(min=-1)
@@ -151,10 +152,10 @@ def counted_tasks(device):
 
     def by_hand(model, labels):
         counts = (labels >= 0).sum(1)
-        dist.all_reduce(counts, group=torch_group())
+        dist.all_reduce(counts)
         return (torch.stack(model(x, labels)) / counts.clamp(min=1)).sum() * dist.get_world_size()
 
-    return gradsync_step(ours, means, labels), ddp_step(theirs, by_hand, labels)
+    return gradsync_step(ours, means, labels, as_module), ddp_step(theirs, by_hand, labels)
 
 
 def stopped_tag(device):
@@ -226,10 +227,10 @@ def sharded_upgrad(device):
     return upgrad_step(gs.distribute(ours), x), upgrad_step(theirs, x)
 
 
-def gradsync_training(model, loss, batch, *, clips, donate, fused, **options):
+def gradsync_training(model, loss, batch, *, clips, donate, fused, as_module=False, **options):
     """The whole step with AdamW. What it reports is the gradient after clipping."""
-    params, apply = gs.functional(model)
-    transform = gs.value_and_grad(lambda p: loss(functools.partial(apply, p), batch), **options)
+    params, bind = as_function(model, as_module)
+    transform = gs.value_and_grad(lambda p: loss(bind(p), batch), **options)
     opt = gs.optimizer(torch.optim.AdamW, lr=1e-4, fused=fused)
     loop = {"params": params, "state": opt.init(params)}
 
@@ -243,7 +244,7 @@ def gradsync_training(model, loss, batch, *, clips, donate, fused, **options):
 
 def torch_training(model, loss, batch, *, clips, fused, uses_fsdp=False):
     if uses_fsdp:
-        mesh = DeviceMesh.from_group(torch_group(), batch.device.type)
+        mesh = DeviceMesh.from_group(dist.group.WORLD, batch.device.type)
         for module in [*(layer for layer in model if isinstance(layer, torch.nn.Linear)), model]:
             fully_shard(module, mesh=mesh)
     wrapped = model if uses_fsdp else ddp(model)
@@ -266,8 +267,10 @@ def transformer_training(device):
     return gradsync_training(ours, donate=True, **settings), torch_training(theirs, **settings)
 
 
-def stack_training(device, size, *, fused, clips=True, is_sharded=False, uses_fsdp=False):
+def stack_training(device, size, *, fused, clips=True, is_sharded=False, uses_fsdp=False, as_module=False):
     ours, theirs, x = stacks(device, *size)
     settings = {"loss": models.squared_error, "batch": x, "clips": clips, "fused": fused}
-    step = gradsync_training(gs.distribute(ours) if is_sharded else ours, donate=bool(fused), **settings)
+    step = gradsync_training(
+        gs.distribute(ours) if is_sharded else ours, donate=bool(fused), as_module=as_module, **settings
+    )
     return step, torch_training(theirs, uses_fsdp=uses_fsdp, **settings)

@@ -18,12 +18,12 @@ import torch
 import gradsync as gs
 
 
-def gradient(model, x, pieces=None):
-    params, apply = gs.functional(model)
+def gradient(model, x, pieces=None, as_module=False):
+    params, bind = contests.as_function(model, as_module)
     if pieces is None:
-        return functools.partial(gs.grad(lambda p, x: (apply(p, x) - x).square().mean()), params, x)
+        return functools.partial(gs.grad(lambda p, x: (bind(p)(x) - x).square().mean()), params, x)
     step = gs.grad(
-        lambda p, x: gs.Mean((apply(p, x) - x).square().sum(), torch.tensor(len(x), device=x.device))
+        lambda p, x: gs.Mean((bind(p)(x) - x).square().sum(), torch.tensor(len(x), device=x.device))
     )
     return functools.partial(step, params, gs.Microbatches.split(x, pieces))
 
@@ -58,7 +58,13 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "memory": Row("The gradient", 2, gradient),
+    "memory-module": Row("The gradient of a module", 2, functools.partial(gradient, as_module=True)),
+    "memory-module-pieces": Row(
+        "The same with four micro-batches and a tensor count",
+        2,
+        functools.partial(gradient, pieces=4, as_module=True),
+    ),
+    "memory": Row("The gradient of a tree", 2, gradient),
     "memory-pieces": Row(
         "The same with four micro-batches and a tensor count", 2, functools.partial(gradient, pieces=4)
     ),

@@ -27,12 +27,22 @@ deep = partial(contests.stack, size=DEEP)
 by_hand = partial(bare.contest, size=DEEP)
 sharded = partial(contests.stack_training, size=(12, 1024, 32), fused=True, clips=False, is_sharded=True)
 BY_HAND, TORCHJD = "eager double backward, flat all-reduce", "TorchJD, reduced by hand"
+COUNTED = "DDP, counts reduced by hand"
 SLOW = {"has_slow_link": True, "is_cpu_only": True}
 
 ROWS = {
-    "transformer": Row("Transformer", "DDP", contests.transformer),
+    "transformer-module": Row(
+        "Transformer, as a module", "DDP", partial(contests.transformer, as_module=True)
+    ),
+    "transformer": Row("The same, as a tree", "DDP", partial(contests.transformer, as_module=False)),
     "adamw": Row("The same with AdamW, `donate=True`", "DDP with AdamW", contests.transformer_training),
-    "deep": Row("24 layers of width 64", "DDP", deep),
+    "deep-module": Row("24 layers of width 64, as a module", "DDP", partial(deep, as_module=True)),
+    "deep-module-fused": Row(
+        "The same with clipping and fused AdamW",
+        "DDP, `clip_grad_norm_`, fused AdamW",
+        partial(contests.stack_training, size=DEEP, fused=True, as_module=True),
+    ),
+    "deep": Row("The same gradient, as a tree", "DDP", deep),
     "deep-autograd": Row('The same, `engine="autograd"`', "DDP", partial(deep, engine="autograd")),
     "deep-compiled": Row(
         "The same, compiled", "DDP under `torch.compile`", partial(deep, wrap=torch.compile, compile=True)
@@ -45,7 +55,7 @@ ROWS = {
         needs="jax",
     ),
     "deep-fused": Row(
-        "The same with clipping and fused AdamW, `donate=True`",
+        "The tree with clipping and fused AdamW, `donate=True`",
         "DDP, `clip_grad_norm_`, fused AdamW",
         partial(contests.stack_training, size=DEEP, fused=True),
     ),
@@ -72,7 +82,12 @@ ROWS = {
         partial(optimizers.in_bfloat16, size=(12, 1024), fused=True),
     ),
     "wide": Row("4 layers of width 2048", "DDP", partial(contests.stack, size=WIDE)),
-    "tasks": Row("12 tasks, each with its own count", "DDP, counts reduced by hand", contests.counted_tasks),
+    "tasks-module": Row(
+        "12 tasks, each with its own count, as a module",
+        COUNTED,
+        partial(contests.counted_tasks, as_module=True),
+    ),
+    "tasks": Row("The same, as a tree", COUNTED, partial(contests.counted_tasks, as_module=False)),
     "stopped": Row(
         "Two losses, one stopped tag", "two backward passes, flat all-reduce", contests.stopped_tag
     ),

@@ -25,7 +25,7 @@ STAGES = {
         (torch.nn.Sequential, "forward"),
         (models.LabelledTasks, "forward"),
     ],
-    "Backward pass": [(torch.autograd, "grad")],
+    "Backward pass": [(torch.autograd, "grad"), (torch.autograd, "backward")],
     "`torch.func.vjp` itself": [(torch.func, "vjp")],
     "`apply` and its checks": [(gs.Apply, "_call")],
     "Adding to the buffer": [(grad_buffer.GradBuffer, "add")],

@@ -33,6 +33,11 @@ def engine(request):
     return request.param
 
 
+@pytest.fixture(params=["tree", "module"])
+def route(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _no_group_left():
     """In a world of one, `gs.distribute` makes a process group, and `gs.init` notes its device."""

@@ -8,7 +8,7 @@ from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
 import gradsync as gs
 from tests.examples.common import assert_ranks_match
-from tests.models.common import moved, plain_grads
+from tests.models.common import moved, on_route, plain_grads
 
 QUERIES = 5
 
@@ -50,9 +50,7 @@ def collate(images):
     return {"pixel_values": torch.stack([x for x, _ in images]), "labels": [label for _, label in images]}
 
 
-def make_step(model, engine):
-    config, (_, apply) = model.config, gs.functional(model)
-
+def make_step(config, apply, engine):
     def losses(params, batch):
         output = apply(params, **batch)
         images, boxes = len(batch["labels"]), sum(len(label["boxes"]) for label in batch["labels"])
@@ -77,19 +75,22 @@ def make_step(model, engine):
     ids=["one rank has none", "nobody has any", "mixed"],
 )
 @in_float64()
-def test_the_dict_of_losses_equals_the_models_own_loss(ranks, box_counts):
+def test_the_dict_of_losses_equals_the_models_own_loss(ranks, box_counts, route):
     (params, twin), images = moved(make_model()), make_images(box_counts)
 
     def job(world):
         mine = images[world.rank :: world.size]
         pieces = gs.Microbatches(collate(mine[start : start + 2]) for start in range(0, len(mine), 2))
         with in_float64():
-            (values, outputs), grads = make_step(make_model(), "auto")(params, pieces)
+            given, apply = on_route(route, make_model(), params)
+            (values, outputs), grads = make_step(twin.config, apply, "auto")(given, pieces)
         assert sum(len(output.pred_boxes) for output in outputs) == len(mine)
         assert not any(x.requires_grad for output in outputs for x in output.loss_dict.values())
         return values, grads
 
     results, expected = ranks(2, job), twin(**collate(images))
+    for _, grads in results:  # A module's parameter that no rank used has no gradient.
+        grads |= {name: torch.zeros_like(params[name]) for name, grad in grads.items() if grad is None}
     losses = {name: x for name, x in expected.loss_dict.items() if name.startswith("loss")}
     grads = plain_grads(twin, expected.loss)
     assert_ranks_match(
@@ -101,8 +102,9 @@ def test_the_dict_of_losses_equals_the_models_own_loss(ranks, box_counts):
 
 def test_the_func_engine_refuses_it_with_advice():
     model = make_model()
+    params, apply = gs.functional(model)
     with pytest.raises(gs.UsageError, match='engine="autograd"'):
-        make_step(model, "func")(gs.functional(model)[0], collate(make_images([1, 2])))
+        make_step(model.config, apply, "func")(params, collate(make_images([1, 2])))
 
 
 def test_ragged_labels_cannot_be_split_and_the_error_says_what_to_do():

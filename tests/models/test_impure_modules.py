@@ -1,4 +1,4 @@
-"""Other people's modules, with default options and no edits, equal one process on two ranks."""
+"""Other people's modules, with default options and no edits, equal one process, as modules and as trees."""
 
 import copy
 import warnings
@@ -21,7 +21,14 @@ def check(ranks, make, loss, batches, atol=1e-10, dtype=torch.float64):
         torch.manual_seed(0)
         return make().to(dtype)
 
-    def work(world):
+    def as_module(world):
+        model, step, opt = build(), gs.grad(loss), gs.optimizer(torch.optim.SGD, lr=RATE)
+        opt_state = opt.init(model)
+        for x in batches:
+            model, opt_state = opt.step(model, step(model, gs.shard(x)), opt_state)
+        return model.state_dict()
+
+    def as_tree(world):
         model = build()
         params, state, apply = gs.functional_with_state(model)
         step = gs.grad(lambda p, s, x: apply.call(p, s, lambda m: loss(m, x)), has_state=True)
@@ -41,7 +48,8 @@ def check(ranks, make, loss, batches, atol=1e-10, dtype=torch.float64):
         opt.step()
     trained = [name for name, x in model.named_parameters() if x.requires_grad]
     assert all(not torch.equal(start[name], model.state_dict()[name]) for name in trained)
-    torch.testing.assert_close(ranks(2, work), [model.state_dict()] * 2, rtol=1e-9, atol=atol)
+    for work in (as_module, as_tree):
+        torch.testing.assert_close(ranks(2, work), [model.state_dict()] * 2, rtol=1e-9, atol=atol)
 
 
 @pytest.mark.parametrize("reference_first", [False, True])

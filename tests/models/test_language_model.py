@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BatchEncoding, GPT2Config, LlamaC
 
 import gradsync as gs
 from tests.examples.common import assert_ranks_match
-from tests.models.common import moved, plain_grads
+from tests.models.common import moved, on_route, plain_grads
 
 TOKENS = {"vocab_size": 23, "bos_token_id": 0, "eos_token_id": 0, "tie_word_embeddings": True}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -51,9 +51,9 @@ def count(batch):
     return (batch.labels[:, 1:] != -100).sum()
 
 
-def accumulate(world, kind, checkpointing, params, batch, engine):
-    model = make_model(kind, checkpointing)
-    _, apply = gs.functional(model)
+def accumulate(world, kind, checkpointing, params, batch, engine, route):
+    model = make_model(kind, bool(checkpointing), {"use_reentrant": checkpointing == "reentrant"})
+    params, apply = on_route(route, model, params)
     runs = []
     next(m for name, m in model.named_modules() if name.endswith("0.mlp")).register_forward_pre_hook(
         lambda *_: runs.append(None)
@@ -72,27 +72,38 @@ def accumulate(world, kind, checkpointing, params, batch, engine):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-@pytest.mark.parametrize(("engine", "checkpointing"), [("func", False), ("autograd", False), ("auto", True)])
-def test_accumulation_is_exact_in_tokens(ranks, kind, engine, checkpointing):
+@pytest.mark.parametrize(
+    ("route", "engine", "checkpointing"),
+    [
+        *[("tree", "func", False), ("tree", "autograd", False), ("tree", "auto", True)],
+        *[
+            ("module", "func", False),
+            ("module", "auto", False),
+            ("module", "auto", True),
+            ("module", "auto", "reentrant"),
+        ],
+    ],
+)
+def test_accumulation_is_exact_in_tokens(ranks, kind, route, engine, checkpointing):
     (params, twin), batch = moved(make_model(kind)), make_batch()
-    results = ranks(2, accumulate, kind, checkpointing, params, batch, engine)
+    results = ranks(2, accumulate, kind, checkpointing, params, batch, engine, route)
     loss = token_loss(twin(**batch).logits, batch.labels)
     assert_ranks_match(results, (loss, plain_grads(twin, loss)), TOLERANCES[kind])
 
 
-def test_the_models_own_loss_is_exact_though_one_piece_gives_nan(ranks, engine):
+def test_the_models_own_loss_is_exact_though_one_piece_gives_nan(ranks, engine, route):
     (params, twin), batch = moved(make_model("gpt2")), make_batch()
     assert twin(**{name: x[2:3] for name, x in batch.items()}).loss.isnan()
 
     def job(world):
-        _, apply = gs.functional(make_model("gpt2"))
+        given, apply = on_route(route, make_model("gpt2"), params)
         step = gs.grad(lambda p, piece: gs.Mean.of(apply(p, **piece).loss, count(piece)), engine=engine)
-        return step(params, gs.Microbatches.split(gs.shard(batch), 3))
+        return step(given, gs.Microbatches.split(gs.shard(batch), 3))
 
     assert_ranks_match(ranks(2, job), plain_grads(twin, twin(**batch).loss), 1e-6)
 
 
-def test_checkpointing_replays_the_dropout_of_the_first_pass():
+def test_checkpointing_replays_the_dropout_of_the_first_pass(route):
     def with_dropout(model):
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):
@@ -100,7 +111,7 @@ def test_checkpointing_replays_the_dropout_of_the_first_pass():
         return model
 
     (params, twin), batch = moved(with_dropout(make_model("gpt2"))), make_batch()
-    _, apply = gs.functional(with_dropout(make_model("gpt2", checkpointing=True)))
+    params, apply = on_route(route, with_dropout(make_model("gpt2", checkpointing=True)), params)
     torch.manual_seed(1)
     grads = gs.grad(lambda p: apply(p, **batch, use_cache=False).loss)(params)
     torch.manual_seed(1)
@@ -118,23 +129,23 @@ def test_checkpointing_that_cannot_work_says_what_does(engine, reentrant, advice
         gs.grad(lambda p: apply(p, **batch, use_cache=False).loss, engine=engine)(params)
 
 
-def test_the_output_and_its_cache_come_back_as_aux_and_decoding_goes_on(ranks, engine):
+def test_the_output_and_its_cache_come_back_as_aux_and_decoding_goes_on(ranks, engine, route):
     (params, twin), ids = moved(make_model("gpt2")), torch.randint(23, (3, 6))
 
     def job(world):
-        _, apply = gs.functional(make_model("gpt2"))
+        given, apply = on_route(route, make_model("gpt2"), params)
 
         def loss(params, ids):
             output = apply(params, ids, labels=ids, use_cache=True, output_hidden_states=True)
             return output.loss, output
 
         mine = gs.shard(ids)
-        _, output = gs.grad(loss, has_aux=True, engine=engine)(params, mine[:, :-1])
+        _, output = gs.grad(loss, has_aux=True, engine=engine)(given, mine[:, :-1])
         cache = output.past_key_values
         held = [output.logits, *output.hidden_states, *(layer.keys for layer in cache.layers)]
         assert not any(x.requires_grad for x in held)
         # A wrapper that had escaped from torch.func could not be copied.
-        return copy.deepcopy(output), apply(params, mine[:, -1:], cache).logits
+        return copy.deepcopy(output), apply(given, mine[:, -1:], cache).logits.detach()
 
     results, expected = ranks(2, job), twin(ids)
     assert {type(output) for output, _ in results} == {type(expected)}
@@ -165,6 +176,29 @@ def test_a_model_output_is_a_batch_that_can_be_cut(ranks, engine):
 
     expected = plain_grads(twin, distance(twin(**batch, output_hidden_states=True), taught))
     assert_ranks_match(ranks(2, job), expected)
+
+
+def test_save_pretrained_has_the_trained_weights_or_raises(route, tmp_path):
+    model, twin, batch = make_model("llama"), make_model("llama"), make_batch()
+    params, apply = (
+        gs.functional(model) if route == "tree" else (model, lambda model, **batch: model(**batch))
+    )
+    opt, twin_opt = gs.optimizer(torch.optim.AdamW), torch.optim.AdamW(twin.parameters())
+    step, opt_state = gs.grad(lambda params: apply(params, **batch).loss), opt.init(params)
+    for _ in range(2):
+        params, opt_state = opt.step(params, step(params), opt_state)
+        twin_opt.zero_grad()
+        twin(**batch).loss.backward()
+        twin_opt.step()
+    if route == "tree":
+        for read in (lambda: model.save_pretrained(tmp_path), lambda: model.eval()(**batch)):
+            with pytest.raises(gs.UsageError, match=r"gs\.assign_params"):
+                read()
+        gs.assign_params(model, params)
+    model.save_pretrained(tmp_path)
+    assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), twin.state_dict(), rtol=0, atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("is_moved", [False, True])

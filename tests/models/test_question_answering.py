@@ -1,9 +1,18 @@
 """Question-answering models from `transformers`, under the example's step, against plain autograd."""
 
+import re
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForQuestionAnswering, BatchEncoding, BertConfig, DistilBertConfig
+from transformers import (
+    AutoModelForQuestionAnswering,
+    BatchEncoding,
+    BertConfig,
+    BertTokenizer,
+    DistilBertConfig,
+)
 
 import gradsync as gs
 from examples import question_answering
@@ -32,8 +41,10 @@ def test_start_and_end_losses_equal_the_models_own_loss(ranks, kind, size):
     spans = torch.tensor([[out, out], [out, out], [3, 5], [0, 2], [7, out], [8, out], [4, 4]])
 
     def job(world):
-        step = question_answering.make_step(gs.functional(model)[1])
-        (values, outputs), grads = step(params, gs.Microbatches.split(gs.shard((inputs, spans)), 2))
+        gs.assign_params(model, params)
+        (values, outputs), grads = question_answering.step(
+            model, gs.Microbatches.split(gs.shard((inputs, spans)), 2)
+        )
         return ((values["start"] + values["end"]) / 2, grads), outputs
 
     results = ranks(size, job)
@@ -45,3 +56,24 @@ def test_start_and_end_losses_equal_the_models_own_loss(ranks, kind, size):
     assert_close(
         torch.cat([output.end_logits for output in outputs]), expected.end_logits, rtol=0, atol=1e-12
     )
+
+
+def test_the_example_trains_and_reloads_what_it_saved_with_the_same_score(tmp_path, monkeypatch, capsys):
+    text = " ".join(part for row in question_answering.QUESTIONS for part in row).lower()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(re.findall(r"\w+|[?.,]", text)))]
+    BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(tmp_path / "start")
+    config = BertConfig(
+        vocab_size=len(words),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    AutoModelForQuestionAnswering.from_config(config).save_pretrained(tmp_path / "start")
+    arguments = [str(tmp_path / "trained"), f"--model={tmp_path / 'start'}", "--steps=60", "--lr=0.01"]
+    monkeypatch.setattr(sys, "argv", ["question_answering.py", *arguments])
+    question_answering.main()
+    scores = re.findall(r"^(?:trained|reloaded): (.*)$", capsys.readouterr().out, re.M)
+    assert len(scores) == 2
+    assert scores[0] == scores[1]
+    assert scores[0].startswith("6 of 6")
