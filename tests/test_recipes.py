@@ -62,7 +62,7 @@ def assert_all_have(results, expected):
 
 
 def test_lora(follow):
-    run = follow("LoRA with a frozen reference", "tuned, adapters")
+    run = follow("LoRA with a frozen reference", "gs.assign_params(tuned, start) or tuned, adapters")
     model = run.results[0][0]
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     for _ in range(3):

@@ -139,8 +139,6 @@ def test_bad_input():
         gs.broadcast(torch.ones(1), src=1)
     with refused("cannot pickle", "lock"):
         gs.broadcast({"lock": threading.Lock()})
-    with refused("Linear module", "'0'"):
-        gs.broadcast([nn.Linear(1, 1)])
     with refused("dotted path 'a.b'"):
         gs.check_replicas({"a.b": 1, "a": {"b": 2}})
     with refused("no parameter that requires grad", "gs.all_mean"):

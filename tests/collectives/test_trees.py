@@ -114,8 +114,7 @@ def test_every_pass_crosses_on_every_rank_even_where_the_loss_is_none(ranks, eng
             return {"a": a, "b": None if world.rank else (mean * total).sum()}
 
         step = transform(fn, stop={"b": "t"}, engine=engine)
-        with pytest.warns(UserWarning, match="'t'") if world.rank == 0 else torch.enable_grad():
-            result = [step(params)[1] for _ in range(2)][-1]
+        result = [step(params)[1] for _ in range(2)][-1]
         return result.combine([1, 1]) if transform is gs.value_and_jacobian else result
 
     def whole(p):

@@ -80,7 +80,7 @@ CASES = {
     "stop": (step(), step(stop={"mask": "hidden"}), "stop['mask']", "'hidden'", "absent"),
     "loss scale": (step(loss_scale=8), step(loss_scale=4), "loss_scale", "8.0", "4.0"),
     "LossScale": (step(loss_scale=gs.LossScale(8)), step(loss_scale=gs.LossScale(4)), "loss_scale", "4.0"),
-    "unused": (step(), step(unused="none"), "unused", "zeros", "none"),
+    "unused": (step(unused="zeros"), step(unused="none"), "unused", "zeros", "none"),
     "wire dtype": (step(), step(wire_dtype=torch.bfloat16), "the buffer", "bfloat16"),
     "two buffers": (step(wire_dtype=torch.bfloat16), step(), "the buffer", "bfloat16"),
     "transform": (step(), step(transform=gs.value_and_jacobian), "gs.grad", "gs.value_and_jacobian"),

@@ -25,7 +25,7 @@ def in_one_buffer(matrix, shapes, absent=(), keep_none=False):
     specs, structure = [Spec.of(leaf) for leaf in rows["0"]], flatten(rows["0"])[1]
     for row, leaf in absent:
         rows[str(row)][leaf] = None
-    return gs.Jacobian(rows, structure, specs, keep_none)
+    return gs.Jacobian(rows, structure, specs, frozenset(range(len(shapes) * keep_none)))
 
 
 def flat(leaves):

@@ -71,7 +71,9 @@ class Handout:
         self.names.update(names)
         self.tensor_names, self._copies = (*parameters, *buffers), {}
         self._see(parameters)
-        self._writes = {name: write_count(parameters[name]) for name in names if name in self._live}
+        # A distributed tree is seen only once gathered, so its values could not be compared.
+        plain = (name for name in names if name in self._live and not is_distributed(parameters[name]))
+        self._writes = {name: write_count(parameters[name]) for name in plain}
 
     def changed(self, parameters: Mapping[str, Tensor]) -> list[str]:
         """The parameters that were replaced, given other memory or written since a tree had them."""
