@@ -70,7 +70,7 @@ def test_the_example_trains_and_reloads_what_it_saved_with_the_same_score(tmp_pa
         num_attention_heads=2,
     )
     AutoModelForQuestionAnswering.from_config(config).save_pretrained(tmp_path / "start")
-    arguments = [str(tmp_path / "trained"), f"--model={tmp_path / 'start'}", "--steps=60", "--lr=0.01"]
+    arguments = [str(tmp_path / "trained"), f"--model={tmp_path / 'start'}", "--steps=200", "--lr=0.003"]
     monkeypatch.setattr(sys, "argv", ["question_answering.py", *arguments])
     question_answering.main()
     scores = re.findall(r"^(?:trained|reloaded): (.*)$", capsys.readouterr().out, re.M)
