@@ -4,10 +4,10 @@ from tests.examples.common import run
 
 
 def test_the_suite_prints_its_table():
-    table = run("../benchmarks/run", "--seconds", "0", "deep", "upgrad").stdout
+    table = run("../benchmarks/run", "--seconds", "0", "deep-module", "upgrad").stdout
     titles = [line.split(" | ")[0] for line in table.splitlines() if " ms " in line]
     assert titles == [
-        "| 24 layers of width 64",
+        "| 24 layers of width 64, as a module",
         "| Four losses, UPGrad",
     ]
 
