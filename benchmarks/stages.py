@@ -43,6 +43,7 @@ class Clock:
 
     def __init__(self):
         self.seconds, self._stack, self._last = collections.Counter(), [REST], time.perf_counter()
+        self.is_running = False
 
     def tick(self):
         now = time.perf_counter()
@@ -51,6 +52,8 @@ class Clock:
 
     def timed(self, stage, fn):
         def wrapper(*args, **kwargs):
+            if not self.is_running:
+                return fn(*args, **kwargs)
             self.tick()
             self._stack.append(stage)
             try:
@@ -65,7 +68,9 @@ class Clock:
 def profile(row, clock, device, seconds):
     """Each stage's mean over the steps and the ranks, in milliseconds."""
     (step, _), _ = ROWS[row].contest(device)
+    clock.is_running = False  # A first call that changed the clock would make the step leave torch.func.
     step()
+    clock.is_running = True
     steps = 1 + int(seconds / seconds_a_step(step, 3, device))
     clock.tick()
     clock.seconds.clear()

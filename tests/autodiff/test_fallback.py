@@ -182,7 +182,7 @@ def test_a_worker_that_already_runs_gets_its_gradient():
         step = gs.grad(lambda w: w.sum() + pool.submit(lambda: (w * 2).sum()).result())
         hidden = types.ModuleType("hidden")  # No search looks into a Python module.
         hidden.pool = pool
-        unseen = gs.grad(lambda w: w.sum() + hidden.pool.submit(lambda: (w * 2).sum()).result())
+        unseen = gs.grad(lambda w: w.sum() + hidden.pool.submit(torch.sum, w * 2).result())
         assert [each(torch.ones(())) for each in (step, step, unseen, unseen)] == [3] * 4
 
 
@@ -347,3 +347,16 @@ def test_an_iterator_on_an_object_is_read_once():
 
     assert gs.grad(Trainer().given)(torch.ones(()), 3.0) == 3
     assert gs.grad(Trainer().fetching)(torch.ones(())) == 1
+
+
+def test_ordinary_modules_stay_with_torch_func():
+    model = nn.ModuleList([nn.LSTM(3, 3), nn.TransformerEncoderLayer(3, 1, 4), nn.BatchNorm1d(3)])
+    params, state, apply = gs.functional_with_state(model)
+
+    def loss(params, state, x):
+        return apply.call(params, state, lambda m: m[2](gs.checkpoint(m[1], m[0](x)[0])).square().sum())
+
+    step = gs.grad(loss, has_state=True)
+    for _ in range(2):
+        _, state = step(params, state, torch.randn(4, 3))
+    assert "Engine: func" in str(step.explain(params, state, torch.randn(4, 3)))

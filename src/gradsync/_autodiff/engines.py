@@ -25,8 +25,7 @@ def record(
 ) -> _T:
     """Call `body` on tracked stand-ins for `inputs`. If `is_differentiated`, they join the outer graph.
 
-    The inputs at the positions `kept` are leaves that require grad, and are tracked as they are. Under
-    torch.func no graph is then recorded beneath the transform, except on other threads.
+    The inputs at the positions `kept` are leaves that require grad, and are tracked as they are.
     """
     is_plain = engine == "autograd" and not func_level()
     if is_differentiated:
@@ -49,7 +48,7 @@ def record(
     guard_data_assignment()
     # vjp's own pullback is `torch.autograd.grad` over all inputs, with zeros for the unused. `grad_of` is the
     # same call, but can choose its inputs and can tell unused from zero.
-    with contextlib.nullcontext() if is_differentiated else torch.set_grad_enabled(not kept):
+    with contextlib.nullcontext() if is_differentiated else torch.enable_grad():
         torch.func.vjp(run, *inputs)
     return results.pop()
 
