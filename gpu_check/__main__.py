@@ -37,7 +37,8 @@ def all_checks(gpus):
     if two != sharing:
         checks += [Check(transport.collectives, sharing), Check(features.engines, sharing)]
     checks += [Check(transport.drifted_replica, two)]
-    checks += [Check(features.steady_step_never_waits, setting) for setting in queued]
+    never_waiting = features.module_as_the_parameters, features.steady_step_never_waits
+    checks += [Check(fn, setting) for fn in never_waiting for setting in queued]
     checks += [Check(benchmark.speed_beside_ddp, setting) for setting in (one, two)]
     tests = [cuda_tests.step_tests, cuda_tests.optimizer_tests, cuda_tests.compiled_step_test]
     return checks + [Check(fn, Setting(device), seconds=180) for fn in tests]

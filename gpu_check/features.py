@@ -309,6 +309,25 @@ def never_waiting(device):
         yield
 
 
+def module_as_the_parameters(world):
+    """With a frozen layer, BatchNorm's buffers and a reentrant checkpoint, and no wait in a steady step."""
+    model, x = nn.Sequential(mlp(3, 4, 4), nn.BatchNorm1d(4).double(), mlp(4, 4, 2)), randn(11, 3)
+    model[2][0].requires_grad_(False)
+    ours, own = gs.sync_batchnorm(replica(model, world)), share(x, world)
+    opt, plain_opt = gs.optimizer(torch.optim.SGD, lr=0.1), torch.optim.SGD(model.parameters(), lr=0.1)
+    step = gs.grad(
+        lambda m: row_mean(torch.utils.checkpoint.checkpoint(m[2], m[1](m[0](own)), use_reentrant=True))
+    )
+    state = opt.init(ours)
+    for number in range(4):
+        with never_waiting(world.device) if number > 1 else contextlib.nullcontext():
+            ours, state = opt.step(ours, step(ours), state)
+        plain_opt.zero_grad()
+        model(x).square().mean().backward()
+        plain_opt.step()
+    assert_close(ours.state_dict(), model.state_dict())
+
+
 def steady_step_never_waits(world):
     """A whole training step, with a count on the device, a loss scale, clipping and the optimizer."""
     model, x = mlp(3, WIDE, WIDE, WIDE, 2), randn(11, 3)

@@ -2,11 +2,7 @@
 
 import difflib
 import itertools
-import sys
-import warnings
 from collections.abc import Iterable
-
-_LIBRARIES = ("gradsync", "torch", "contextlib")
 
 
 class GradSyncError(RuntimeError):
@@ -31,14 +27,6 @@ class RankLostError(GradSyncError):
 
 class GradSyncWarning(UserWarning):
     """Something makes the program slower than it need be. The results are right all the same."""
-
-
-def warn(message: str) -> None:
-    """Issue a `GradSyncWarning` that points to the nearest caller outside gradsync and torch."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, GradSyncWarning, stacklevel=level)
 
 
 class Quoted(str):

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import matplotlib.pyplot as plt
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,7 +64,6 @@ def test_every_option_equals_backward_on_uneven_ranks(ranks, wrap):
     model.middle.weight.register_hook(lambda grad: grad)
 
     def work(world):
-        warnings.filterwarnings("ignore", "None of the inputs")  # torch says so under `no_grad` too.
         x, found = X[:4] if world.rank else X[4:], {}
         earlier = model.first.bias.grad = torch.ones(3, dtype=torch.float64)
         for name, options in {
@@ -80,7 +80,9 @@ def test_every_option_equals_backward_on_uneven_ranks(ranks, wrap):
         assert [x.grad for x in model.parameters() if x is not model.first.bias] == [None] * 6
         assert (model.first.bias.grad is earlier, earlier.tolist()) == (True, [1, 1, 1])
         assert gs.verify(gs.grad(counted), model, X)
-        return found, masked, stopped, jac["b"], gs.evaluate(counted)(model, x)["a"]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "None of the inputs")  # torch says so under `no_grad` too.
+            return found, masked, stopped, jac["b"], gs.evaluate(counted)(model, x)["a"]
 
     results = ranks(2, work)
     assert_same_bits(results)
@@ -346,6 +348,38 @@ def test_a_frozen_layer_that_differs_is_an_error_at_once_and_one_that_drifts_soo
     ranks(2, work)
 
 
+def quietly(fn):
+    def call(*args):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return fn(*args)
+
+    return call
+
+
+def test_buffers_of_every_kind_are_compared(ranks):
+    def work(world):
+        from torch.testing._internal.two_tensor import TwoTensor
+
+        kinds = {
+            "wrapped": lambda x: TwoTensor(torch.ones(3), x),
+            "quantized": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+            "sparse": torch.Tensor.to_sparse,
+            "expanded": lambda x: x[:1].expand(9000, 2),
+            "bool": lambda x: x > 1,
+        }
+        for make in map(quietly, kinds.values()):
+            model, step = nn.Linear(1, 1), gs.grad(lambda model: model(torch.ones(1)))
+            model.register_buffer("offloaded", torch.ones(2, device="meta"))
+            model.register_buffer("kept", make(torch.ones(3)))
+            step(model), step(model)
+            model.kept = make(torch.ones(3) + world.rank)
+            with pytest.raises(gs.ReplicaError, match="'kept'"):
+                step(model), step(model)
+
+    ranks(2, work)
+
+
 def test_ranks_may_run_different_modules_with_frozen_parts(ranks):
     def work(world):
         experts = [
@@ -389,15 +423,22 @@ def test_a_compiled_step_takes_the_module_and_writes_its_buffers():
 
 
 def test_a_scripted_module():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        model = torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double())
+    model = quietly(torch.jit.script)(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double())
     step = gs.grad(lambda model: model(X).exp().sum())
     step.explain(model)
     grads = step(model)
     assert model.state_dict()["1.num_batches_tracked"] == 1
     model(X).exp().sum().backward()
     assert_exact(grads, grads_of(model))
+
+
+def test_a_module_is_launched_and_plotted():
+    model, step = Net(), gs.value_and_jacobian(counted)
+    [(trained, grads)] = gs.launch(lambda model: (model, gs.grad(counted)(model, X)), model, nprocs=1)
+    assert_exact((trained.state_dict(), grads), (model.state_dict(), plain(model, X)))
+    axes = gs.plot.layer_norms(step(model, X)[1])
+    assert "middle" in " ".join(label.get_text() for label in axes.get_xticklabels() + axes.get_yticklabels())
+    plt.close(axes.figure)
 
 
 def test_modules_that_cannot_be_differentiated():

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gradsync._guard.hashes import hash_on_device
+from gradsync._torch.subclasses import plain_parts
 
 _DIGITS = 8  # Hexadecimal digits keep a sum of 65,536 squares exact in float32.
 _WINDOW = 8192
@@ -28,17 +29,21 @@ class ModuleHash:
     def __init__(
         self, held: Mapping[str, Tensor], written: Mapping[str, Tensor], visit: int, device: torch.device
     ) -> None:
-        self.tensors, start = dict(written), 0
+        chosen, start = dict(written), 0
         if held and not visit:
-            self.tensors |= held
+            chosen |= held
         elif held:
             rounds, index = divmod(visit, len(held))
             name = list(held)[index]
-            values = held[name].detach()
-            if values.numel() > _WINDOW and values.layout is torch.strided and values.is_contiguous():
-                start = rounds * _WINDOW % values.numel()
-                values = values.view(-1)[start : start + _WINDOW]
-            self.tensors.setdefault(name, values)
+            chosen.setdefault(name, held[name])
+            start = rounds * _WINDOW
+        self.tensors = {}
+        for name, tensor in chosen.items():
+            for suffix, values in plain_parts(tensor).items():
+                if visit and name not in written and values.numel() > _WINDOW and values.is_contiguous():
+                    values = values.view(-1)[start % values.numel() :][:_WINDOW]
+                if not values.is_meta or device.type == "meta":  # An offloaded tensor has no values here.
+                    self.tensors[name + suffix] = values
         names = sorted(self.tensors)
         self._key = zlib.crc32(repr((names, start)).encode())
         self.total = hash_on_device(map(self.tensors.__getitem__, names), device)
