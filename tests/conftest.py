@@ -8,6 +8,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from gradsync._transport.world import lone_world
 from tests.jobs import Jobs
 from tests.ranks import Pool
+from tests.reference import without_inductor
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -36,6 +37,13 @@ def engine(request):
 @pytest.fixture(params=["tree", "module"])
 def route(request):
     return request.param
+
+
+@pytest.fixture
+def graphs():
+    """The graphs that have been compiled. Inductor's C++ build is left out unless a test is about it."""
+    with without_inductor() as made:
+        yield made
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
+from gradsync._step.compiled import backend
 from gradsync._step.planning import cache
 from gradsync._wire import buffer_layout
 
@@ -47,6 +49,23 @@ def assert_same_bits(results):
 def refused(*words):
     """Expect a UsageError with all of `words` in its message."""
     return pytest.raises(gs.UsageError, check=lambda error: all(word in str(error) for word in words))
+
+
+@contextlib.contextmanager
+def without_inductor():
+    """Compile with no C++ build. It yields the list of the graphs that are compiled."""
+    from torch._dynamo.backends.debugging import aot_eager
+
+    made = []
+
+    def build(graph, inputs, *options):
+        compiled = aot_eager(graph, inputs)
+        made.append(graph)
+        return compiled
+
+    with mock.patch.object(backend, "compile_graph", build), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # The compiler warns of its own internals.
+        yield made
 
 
 @contextlib.contextmanager

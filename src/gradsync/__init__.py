@@ -16,6 +16,7 @@ from gradsync._errors import (
     UsageError,
 )
 from gradsync._jacobian.jacobian import Jacobian
+from gradsync._jit.api import Jitted, jit
 from gradsync._launch.init import init
 from gradsync._launch.launch import launch
 from gradsync._modules.assign import assign_grads, assign_params
@@ -42,6 +43,7 @@ __all__ = [
     "GradSyncError",
     "GradSyncWarning",
     "Jacobian",
+    "Jitted",
     "LossScale",
     "Mean",
     "Microbatches",
@@ -71,6 +73,7 @@ __all__ = [
     "global_norm",
     "grad",
     "init",
+    "jit",
     "launch",
     "load",
     "lockstep",

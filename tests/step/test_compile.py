@@ -17,16 +17,6 @@ from tests.values.test_mean import NESTS, changed_later
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """The graphs that have been compiled. Inductor's C++ build is left out unless a test is about it."""
-    from torch._dynamo.backends.debugging import aot_eager
-
-    made = []
-    monkeypatch.setattr(compiled, "compile_graph", lambda *args: made.append(args[0]) or aot_eager(*args))
-    return made
-
-
 def assert_as_eager(fn, *args, transform=gs.value_and_grad, **options):
     results = [transform(fn, compile=flag, **options)(*args) for flag in (True, False)]
     if transform is gs.value_and_jacobian:
@@ -366,7 +356,7 @@ def test_two_threads_each_get_their_own_gradient(monkeypatch):
     meeting, results = threading.Barrier(1), {}
 
     def meeting_after(*args):
-        graph = aot_eager(*args)
+        graph = aot_eager(*args[:2])
         return lambda *inputs: (graph(*inputs), meeting.wait(30))[0]
 
     def run(k):
@@ -374,7 +364,7 @@ def test_two_threads_each_get_their_own_gradient(monkeypatch):
             torch.ones(2), torch.tensor(k)
         )
 
-    monkeypatch.setattr(compiled, "compile_graph", meeting_after)
+    monkeypatch.setattr("gradsync._step.compiled.backend.compile_graph", meeting_after)
     run(1.0)
     meeting, parse = threading.Barrier(2), compiled.parse
     monkeypatch.setattr(compiled, "parse", lambda *args: (meeting.wait(30), parse(*args))[1])
@@ -399,10 +389,10 @@ def test_running_out_of_memory_is_reported_as_it_is(monkeypatch, when):
 
     def backend(*args):
         reach("compiling")
-        graph = aot_eager(*args)
+        graph = aot_eager(*args[:2])
         return lambda *inputs: reach("later run" if "first run" in events else "first run") or graph(*inputs)
 
-    monkeypatch.setattr(compiled, "compile_graph", backend)
+    monkeypatch.setattr("gradsync._step.compiled.backend.compile_graph", backend)
     cache._cache.cache_clear()
     step = gs.grad(lambda w: w.sin().sum(), compile=True)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 import gradsync as gs
-from gradsync._step.compiled import program as compiled
 from tests.reference import (
     F64,
     SideLoss,
@@ -17,6 +16,7 @@ from tests.reference import (
     plain_grad,
     randn,
     refused,
+    without_inductor,
 )
 
 TASKS = 12
@@ -173,7 +173,6 @@ def test_a_collective_that_is_not_gradsyncs_with_uneven_counts(ranks, gather, co
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_a_compiled_collective_of_torchs_needs_equal_counts(ranks):
     def work(world):
-        from torch._dynamo.backends.debugging import aot_eager
         from torch.distributed._functional_collectives import all_reduce
 
         def fn(w, x):
@@ -186,7 +185,7 @@ def test_a_compiled_collective_of_torchs_needs_equal_counts(ranks):
             return {"a": gs.Mean.of(fn(w, x), count), "b": gs.Mean(5 * w, 10)}
 
         w, step = torch.tensor(1.0), gs.grad(fn, compile=True)
-        with mock.patch.object(compiled, "compile_graph", aot_eager):
+        with without_inductor():
             assert step(w, pieces(4)) == step(w, pieces(6)) == 3 * (1 + 8) / 2
             with refused("different counts or numbers of rows", "compile=False"):
                 step(w, pieces(4 + 8 * world.rank))

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import gradsync as gs
-from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused, small_buckets
+from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused, small_buckets, without_inductor
 
 WORLDS = [(1, None), (2, None), (3, None), (4, None), (4, (2, 2))]
 
@@ -136,11 +136,7 @@ def test_compiled(ranks):
     params, x = {"w": randn(3, 3)}, randn(8, 3)
 
     def work(world):
-        from unittest import mock
-
-        from torch._dynamo.backends.debugging import aot_eager
-
-        with mock.patch("gradsync._step.compiled.program.compile_graph", aot_eager):
+        with without_inductor():
             step = gs.grad(lambda p, x: (x @ p["w"]).sin().mean(), compile=True, overlap=True)
             assert "Overlap: none, since a compiled graph" in str(step.explain(params, x))
             return [gs.replicate(step(gs.distribute(params), gs.shard(x))) for _ in range(2)]

@@ -1,10 +1,19 @@
-"""What `compile=True` is doing with the caller, which must then leave out what only eager runs need."""
+"""What the compiler is doing with the caller, which must then leave out what only eager runs need."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Iterator
 
 from gradsync._autodiff.interrupts import repair_if_interrupted
+
+
+@dataclasses.dataclass
+class Report:
+    """What the calls of one function under `gs.jit` have compiled, and what they have run eagerly, and why."""
+
+    graphs: int = 0
+    eager: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class _Tracing(threading.local):
@@ -12,15 +21,31 @@ class _Tracing(threading.local):
 
     def __init__(self) -> None:
         self.is_active = False
-        """A compiled function is being called, so any Python that runs is being traced."""
+        """A transform's compiled function is being called, so any Python that runs is being traced."""
         self.is_trial = False
         """An eager run is standing in for the compiled one."""
+        self.is_jitting = False
+        """A function under `gs.jit` is being called. `mode` and `report` are that call's."""
+        self.mode: str | None = None
+        self.report = Report()
+
+    def is_between_transforms(self) -> bool:
+        """Whether what dynamo traces now is the code of a function under `gs.jit`, and not a loss."""
+        return self.is_jitting and not self.is_active
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         return self._set("is_active")
 
     def trial(self) -> contextlib.AbstractContextManager[None]:
         return self._set("is_trial")
+
+    @contextlib.contextmanager
+    def jitting(self, mode: str | None, report: Report) -> Iterator[None]:
+        try:
+            self.is_jitting, self.mode, self.report = True, mode, report
+            yield
+        finally:
+            self.is_jitting, self.mode, self.report = False, None, Report()
 
     @contextlib.contextmanager
     def _set(self, flag: str) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
+from gradsync._optim import in_graph
 from gradsync._torch.dtensor import shards_of
 from gradsync._torch.func import func_level
 from gradsync._torch.optim import multiply_each, norm_each
@@ -39,6 +40,8 @@ def global_norm(tree: Tree) -> Tensor:
         assert gs.global_norm(grads) == 5
         ```
     """
+    if in_graph.is_in_graph():
+        return in_graph.measure("gs.global_norm", tree)
     return _norm(_batches(*flatten(tree)), "global_norm")
 
 
@@ -64,8 +67,14 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
 
     Pascanu et al., "On the difficulty of training recurrent neural networks", 2013, arXiv:1211.5063.
     """
+    if in_graph.is_in_graph():
+        return in_graph.clip(grads, max_norm)
     if not isinstance(max_norm, numbers.Real) or not float(max_norm) >= 0:
         raise UsageError(f"max_norm is {max_norm!r}. Use a Python number, 0 or more.")
+    return _clipped(grads, max_norm)
+
+
+def _clipped(grads: Tree, max_norm: float | Tensor) -> Tree:
     leaves, structure = flatten(grads)
     batches = _batches(leaves, structure)
     factor = (max_norm / (_norm(batches, "clip_by_global_norm") + 1e-6)).clamp(max=1)
@@ -93,6 +102,8 @@ def all_finite(tree: Tree) -> Tensor:
         assert not gs.all_finite([torch.ones(2), torch.tensor(float("nan"))])
         ```
     """
+    if in_graph.is_in_graph():
+        return in_graph.measure("gs.all_finite", tree)
     batches = _batches(*flatten(tree))
     device = _result_device(batches)
     faults: dict[Placement | None, Tensor] = {}
@@ -103,6 +114,13 @@ def all_finite(tree: Tree) -> Tensor:
     for sharding, fault in faults.items():
         found |= fault if sharding is None else sum_over_shards(fault.float(), sharding, "all_finite") > 0
     return ~found
+
+
+in_graph.FUNCTIONS |= {
+    "gs.global_norm": global_norm,
+    "gs.clip_by_global_norm": _clipped,
+    "gs.all_finite": all_finite,
+}
 
 
 class _Batch(NamedTuple):

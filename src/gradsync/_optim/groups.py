@@ -30,6 +30,10 @@ class Groups:
             self._masks.append(structure.unflatten(picks))
             self.overrides.append(dict(group[1]))
 
+    def pairs(self) -> list[tuple[Tree, dict[str, Any]]]:
+        """The groups as they were given."""
+        return [(mask, self.overrides[index + 1]) for index, mask in enumerate(self._masks)]
+
     def assign(self, paths: tuple[str, ...], leaves: Sequence[Any], known: Collection[str]) -> list[int]:
         """Each leaf's group. Masks may also name the `known` paths, whose parameters are frozen for now."""
         if not self._masks:

@@ -12,7 +12,7 @@ from gradsync._autodiff.scope import is_differentiated
 from gradsync._autodiff.tracing import tracing
 from gradsync._binding.handout import leave_behind
 from gradsync._errors import UsageError
-from gradsync._optim import sharded, stored_state, third_party
+from gradsync._optim import in_graph, sharded, stored_state, third_party
 from gradsync._optim.arguments import check_class, check_hyper
 from gradsync._optim.arithmetic import has_arithmetic, updated
 from gradsync._optim.groups import Groups
@@ -144,6 +144,9 @@ class Optimizer:
         Returns:
             The new parameters and the new state. Outside a transform they hold no graph.
         """
+        if in_graph.is_in_graph():
+            settings = {"lr_scale": lr_scale, "hyper": hyper, "skip": skip}
+            return in_graph.step(self._as_values() | settings, params, grads, opt_state, donate)
         if tracing.is_active or is_differentiated():
             return pure_step(self, params, grads, opt_state, lr_scale=lr_scale, hyper=hyper, skip=skip)
         check_skip(skip)
@@ -194,6 +197,11 @@ class Optimizer:
         for index, leaf in leaves.items():
             values[index] = leaf.param
         return _with_copied_modules(tree, values)
+
+    def _as_values(self) -> dict[str, Any]:
+        """What `_step_of_values` makes this optimizer from again."""
+        name = self._cls.__name__ if has_arithmetic(self._cls) else None
+        return {"name": name, "groups": self._groups.pairs(), "own": self._hyper, "precise": self._precise}
 
     def _recipe(self, hyper: Mapping[str, Any] | None = None, lr_scale: float | Tensor = 1) -> Recipe:
         return Recipe(
@@ -269,6 +277,18 @@ def pure_step(
         if leaf.grad is not None and skip is not True:
             values[index], new_state[leaf.path] = updated(recipe, leaf, flag)
     return tree.rebuild(values), new_state
+
+
+def _step_of_values(
+    *trees: Tree, name: str | None, groups: Any, own: dict[str, Any], precise: bool, **settings: Any
+) -> tuple[Tree, OptState]:
+    """`pure_step` for a node of a graph, which can be given only plain values."""
+    if name is None:
+        raise UsageError("Only SGD, Adam, AdamW, RMSprop and Adagrad are compiled.")
+    return pure_step(Optimizer(getattr(torch.optim, name), Groups(groups), own, precise), *trees, **settings)
+
+
+in_graph.FUNCTIONS["opt.step"] = _step_of_values
 
 
 def _with_copied_modules(tree: Parameters, values: Sequence[Any]) -> Tree:

@@ -29,8 +29,10 @@ def has_zero_second_derivative(node: Node) -> bool:
     return node.name() in _ZERO_SECOND_DERIVATIVES
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:
-    """What `torch.compile` does with a graph from dynamo.
+def compile_graph(
+    graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, is_deterministic: bool = False
+) -> Callable[..., Sequence[Any]]:
+    """What `torch.compile` does with a graph from dynamo. `is_deterministic` rules out tuning that moves bits.
 
     On a CPU, calling the kernels from C++ saves a tenth of a small step. That wrapper refuses some graphs.
     """
@@ -38,14 +40,36 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..
     from torch._inductor.compile_fx import compile_fx  # Importing the compiler takes seconds.
 
     build = cast(Callable[..., Callable[..., Sequence[Any]]], compile_fx)
+    # Dynamo's guards have checked the sizes of the inputs already.
+    options = mode_options(mode) | {"size_asserts": False, "deterministic": is_deterministic}
     if len(inputs) <= _FEW_INPUTS and all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
         try:
-            return build(graph, inputs, config_patches={"cpp_wrapper": True})
+            return build(graph, inputs, config_patches=options | {"cpp_wrapper": True})
         except RestartAnalysis:
             raise
         except Exception:
             pass
-    return build(graph, inputs)
+    return build(graph, inputs, config_patches=options)
+
+
+def mode_options(mode: str | None) -> dict[str, Any]:
+    """Inductor's options for a mode of `torch.compile`. An unknown one is a `RuntimeError`."""
+    if mode is None:
+        return {}
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(str(mode) or "''"))
+
+
+def uses_cuda_graphs(mode: str | None) -> bool:
+    return bool(mode_options(mode).get("triton.cudagraphs"))
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Let a CUDA graph use `tensor` in place. It is recorded again if a later tensor lies elsewhere."""
+    from torch._dynamo import mark_static_address
+
+    mark_static_address(tensor, guard=False)
 
 
 def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractContextManager[Any]:
@@ -55,6 +79,61 @@ def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractCo
     wanted = {"recompile_limit": versions, "specialize_int": static_ints, "trace_autograd_ops": True}
     known = {name: value for name, value in wanted.items() if hasattr(config, name)}
     return cast(contextlib.AbstractContextManager[Any], config.patch(known))
+
+
+def vary_local_floats() -> None:
+    """In a backend: have dynamo trace again if it has made constants of floats in arguments or variables.
+
+    By itself it would compile for the first value, and again once that has changed.
+    """
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+    from torch._dynamo.pgo import auto_dynamic, get_code_state
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    code = InstructionTranslator.current_tx().f_code
+    constants = [
+        entry
+        for key, state in get_code_state().items()
+        if (key.name, key.firstlineno) == (code.co_name, code.co_firstlineno)
+        for source, entry in state.automatic_dynamic.items()
+        if type(entry.scalar) is float and source.startswith("L[") and "." not in source
+    ]
+    for entry in constants:
+        entry.scalar = auto_dynamic
+    if constants:
+        raise TensorifyScalarRestartAnalysis
+
+
+def never_compile(function: Any, callees: bool) -> None:
+    """When `function` is called, dynamo leaves its frame alone, and with `callees` all frames beneath it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+
+
+def never_inline(function: Any, condition: Callable[[], bool], reason: str) -> None:
+    """While `condition()` holds, dynamo ends its graph at a call of `function`, and quotes `reason`."""
+    function._torchdynamo_disable, function._torchdynamo_disable_msg = _Condition(condition), reason
+
+
+class _Condition:
+    def __init__(self, holds: Callable[[], bool]) -> None:
+        self._holds = holds
+
+    def __bool__(self) -> bool:
+        return self._holds()
+
+
+def graph_breaks() -> dict[str, int]:
+    """How often dynamo has ended a graph for each reason, in this process."""
+    from torch._dynamo.utils import counters
+
+    return dict(counters["graph_break"])
+
+
+def as_parameter(tensor: Tensor) -> Tensor:
+    """`nn.Parameter(tensor.detach())`, in a third of the time. Dynamo keeps a parameter's shape constant."""
+    return Tensor._make_subclass(torch.nn.Parameter, tensor, True)
 
 
 def calls_transform(graph: torch.fx.Graph) -> bool:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff import tags
@@ -26,6 +26,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._step.arguments.call import Call, Piece, split_result
+from gradsync._step.compiled import backend
 from gradsync._step.compiled.gradient_graph import (
     OTHER_LOSSES,
     GradientGraph,
@@ -34,52 +35,73 @@ from gradsync._step.compiled.gradient_graph import (
     mark_losses,
     traced,
 )
-from gradsync._step.forward import Forward, dry_run
+from gradsync._step.forward import Forward, dry_run, run_eagerly
 from gradsync._step.gradients.backward import run_backward
 from gradsync._step.gradients.local import LeafSums
 from gradsync._step.losses.parse import parse
 from gradsync._step.planning.weighting import Weighting
 from gradsync._torch.autograd import write_counts
-from gradsync._torch.compiler import compile_graph, compiler_settings
+from gradsync._torch.compiler import as_parameter
 from gradsync._torch.profiler import named_range
 from gradsync._tree.scalars import on_host, vector
 from gradsync._tree.structure import Tree
 
-_VERSIONS = 32  # Graphs for one function, before a value that keeps changing is reported.
 _compiling = threading.RLock()
 
 
 @contextlib.contextmanager
 def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
-    """Run `fn` and its backward passes on one piece, as a graph that is compiled if none fits."""
-    writes = write_counts(call.inputs)
-    program: _Program | None = call.cache.program
-    forward = None
-    if program is not None and program.names:
-        with contextlib.suppress(_NoGraph):  # If fn is at fault, the trial says so in the usual words.
-            forward = program.run(call, piece, state, None)
+    """Run `fn` and its backward passes on one piece, as a graph that is compiled if none fits.
+
+    Under `gs.jit`, a function that cannot be compiled runs eagerly. Nothing has been sent by then, and both
+    ways make the same exchanges, so one rank may do that alone.
+    """
+    writes, obstacle = write_counts(call.inputs), call.cache.obstacle if tracing.is_jitting else None
+    try:
+        forward = None if obstacle else _run_graph(call, piece, state)
+    except _CannotCompile as error:
+        if not tracing.is_jitting:
+            raise UsageError(*error.args) from error.__cause__
+        forward, obstacle = None, str(error)
     if forward is None:
-        with _compiling:
-            forward = _compile_and_run(call, piece, state)
+        with run_eagerly(call, piece, state) as forward:
+            yield forward
+        name = f"{call.options.call}({getattr(call.fn, '__name__', 'fn')})"
+        call.cache.obstacle = tracing.report.eager[name] = str(obstacle)  # So it was no fault of fn's.
+        return
     if not call.owned:
         check_unwritten(call.inputs, writes, call.params.names)
     call.modules.read_buffers()
     yield forward
 
 
+def _run_graph(call: Call, piece: Piece, state: Tree) -> Forward:
+    program: _Program | None = call.cache.programs.get(tracing.mode)
+    if program is not None and program.names:
+        with contextlib.suppress(_NoGraph):  # If fn is at fault, the trial says so in the usual words.
+            return program.run(call, piece, state, None)
+    with _compiling:
+        return _compile_and_run(call, piece, state)
+
+
 def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
-    trial = _run_trial(call, piece, state)
-    program = call.cache.program = call.cache.program or _Program()
+    try:
+        trial = _run_trial(call, piece, state)
+    except UsageError as error:
+        if not tracing.is_jitting:
+            raise
+        raise _CannotCompile(str(error)) from error
+    program = call.cache.programs[tracing.mode] = call.cache.programs.get(tracing.mode) or _Program()
     program.names = [*program.names, *(name for name in trial.losses.kinds if name not in program.names)]
     for static_ints in (False, True):  # Some derivatives cannot take an integer that varies.
         try:
-            with compiler_settings(_VERSIONS, static_ints):
+            with backend.settings(static_ints):
                 return program.run(call, piece, state, trial)
         except _NoGraph as error:
             failure = error.__cause__
-    raise UsageError(
+    raise _CannotCompile(
         "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If it "
-        f"was compiled {_VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n{failure}"
+        f"was compiled {backend.VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n{failure}"
     ) from failure
 
 
@@ -106,6 +128,10 @@ class _TrialChecks(TorchFunctionMode):
         if func is Tensor.register_hook and args[0].is_leaf:
             raise UsageError("A hook on a parameter cannot be compiled. Use `masks`, or `compile=False`.")
         return func(*args, **(kwargs or {}))
+
+
+class _CannotCompile(Exception):
+    """`fn` cannot be compiled, and has had no effect yet."""
 
 
 class _NoGraph(Exception):
@@ -146,7 +172,7 @@ class _Program:
         """Without a `trial`, only a graph that exists may run."""
         options, device = call.options, call.inputs[0].device
         own = () if call.modules.is_substituted else call.owned
-        leaves = [x if index in own else nn.Parameter(x.detach()) for index, x in enumerate(call.inputs)]
+        leaves = [x if index in own else as_parameter(x) for index, x in enumerate(call.inputs)]
         attempt = _Attempt(call, leaves, self.names, trial)
         seeds = vector([call.seed(name) for name in attempt.names], call.dtype, device)
         constants = [seeds, *distinct_masks(call.bound)]
@@ -189,7 +215,7 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
     if attempt.trial is None:
         raise UsageError("This call needs a new graph, and so a trial.")
     graph = GradientGraph(module, inputs, attempt.call, attempt.leaves, attempt.names, attempt.trial)
-    compiled = compile_graph(module, inputs)
+    compiled = backend.build(module, inputs, tracing.mode)
     graph.forget_call()
 
     def run(*args: Any) -> Sequence[Any]:

@@ -39,8 +39,10 @@ class StepCache:
         self.last_shape: ResultShape | None = None
         """The losses of the latest call, for a transform that has had no call of its own."""
         self._last_bound: list[Any] = []
-        self.program: Any = None
-        """The compiled graphs, with `compile=True`."""
+        self.programs: dict[str | None, Any] = {}
+        """The compiled graphs, by the compiler's mode."""
+        self.obstacle: str | None = None
+        """Why `fn` could not be compiled, so that it runs eagerly under `gs.jit`."""
 
     def note_result(self, fn: Any, shape: ResultShape) -> None:
         self.last_shape, self._last_bound = shape, _bound_values(fn)

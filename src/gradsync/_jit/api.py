@@ -1,0 +1,147 @@
+"""`gs.jit`.
+
+[Note: the graphs of a step]
+A training step is two kinds of graph, with the exchange between them:
+
+    forward and backward passes  ->  exchange, behind its guards  ->  clipping, update, all other arithmetic
+
+Dynamo traces the function, and on each call checks every Python value and tensor that it read. It ends a
+graph at each call of gradsync's that needs the host (`boundary.py`), and that call then runs as it always
+does. So the guards of an exchange are the eager ones, and the ranks need not compile together. A transform
+compiles its own passes there, as under `compile=True` (`_step/compiled/`). Clipping and `opt.step` stay in
+the graph as one node each (`_optim/in_graph.py`).
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from gradsync._autodiff.scope import is_nested
+from gradsync._autodiff.tracing import tracing
+from gradsync._binding.handout import leave_behind
+from gradsync._errors import UsageError
+from gradsync._jit.boundary import eager_parts, mark_boundaries
+from gradsync._jit.donation import keep_addresses, write_back
+from gradsync._jit.report import JitExplanation, report_of
+from gradsync._optim.in_graph import replaced_inputs
+from gradsync._step.compiled import backend
+from gradsync._torch.compiler import graph_breaks, mode_options, never_compile, uses_cuda_graphs
+
+
+def jit(
+    fn: Callable[..., Any], *, donate_argnums: int | Sequence[int] = (), mode: str | None = None
+) -> "Jitted":
+    """Compile a function that takes gradients and steps an optimizer.
+
+    It returns what `fn` would, to rounding. Each transform in it is compiled as under `compile=True`, and so
+    are clipping, `opt.step` and the arithmetic around them. What cannot be compiled runs eagerly between the
+    graphs. Floats among the arguments, such as a rate, may change without a new graph.
+
+    Args:
+        fn: A function of trees, modules and plain values.
+        donate_argnums: The positions of trees that `fn` returns new versions of. The new values are left in
+            their memory, so use only the results afterwards.
+        mode: A mode of `torch.compile`, such as `"reduce-overhead"` for CUDA graphs.
+
+    Returns:
+        A function with `fn`'s arguments. Its `explain()` lists what has run eagerly.
+
+    Example:
+        ```python
+        opt = gs.optimizer(torch.optim.SGD, lr=0.5)
+
+        @gs.jit
+        def train(w, opt_state, x):
+            return opt.step(w, gs.grad(lambda w: (w * x).sum())(w), opt_state)
+
+        w = torch.ones(2)
+        w, opt_state = train(w, opt.init(w), torch.ones(2))
+        assert w.tolist() == [0.5, 0.5]
+        ```
+    """
+    return Jitted(fn, donate_argnums, mode)
+
+
+class Jitted:
+    """What `gs.jit` returns. Call it with `fn`'s arguments."""
+
+    def __init__(self, fn: Callable[..., Any], donate_argnums: int | Sequence[int], mode: str | None) -> None:
+        if isinstance(fn, torch.nn.Module) or not callable(fn):
+            raise UsageError(
+                f"gs.jit takes a function, but got a {type(fn).__name__}. Write "
+                "`def train(model, opt_state, batch): ...`, and pass the model in."
+            )
+        positions = donate_argnums if isinstance(donate_argnums, Sequence) else [donate_argnums]
+        if not all(type(n) is int and n >= 0 for n in positions) or len(set(positions)) < len(positions):
+            raise UsageError(
+                f"donate_argnums is {donate_argnums!r}. Give the positions of arguments, from 0 and each once."
+            )
+        try:
+            mode_options(mode)
+        except RuntimeError as error:
+            raise UsageError(f"mode is {mode!r}. {error}") from None
+        self.__wrapped__, self._donated, self._mode = fn, sorted(positions), mode
+        self._has_cuda_graphs = uses_cuda_graphs(mode)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fn = self.__wrapped__
+        if tracing.is_jitting or tracing.is_active or is_nested():  # Whatever encloses the call decides.
+            return fn(*args, **kwargs)
+        if self._donated and self._donated[-1] >= len(args):
+            raise UsageError(
+                f"donate_argnums names argument {self._donated[-1]}, but the call has {len(args)} positional "
+                "arguments. Pass what is donated by position."
+            )
+        donated = [args[position] for position in self._donated]
+        if self._has_cuda_graphs:
+            keep_addresses(donated)
+        entry, report, breaks = _entry(self._mode), report_of(fn), graph_breaks()
+        with tracing.jitting(self._mode, report), backend.settings():
+            result = entry(fn, args, kwargs)
+        if (now := graph_breaks()) != breaks:
+            report.eager |= eager_parts(text for text in now if now[text] != breaks.get(text))
+        return write_back(result, donated) if donated else result
+
+    def explain(self) -> JitExplanation:
+        """Tell what the calls so far have compiled, and what they ran eagerly between the graphs.
+
+        Returns:
+            The number of `graphs`, and the `eager` parts, each with its reason. It prints as a table.
+        """
+        return JitExplanation.of(repr(self), report_of(self.__wrapped__))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"gs.jit({getattr(self.__wrapped__, '__name__', 'fn')})"
+
+
+def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return fn(*args, **kwargs)
+
+
+@functools.cache
+def _entry(mode: str | None) -> Callable[..., Any]:
+    """Calls a function under dynamo, which keeps the graphs with that function's code."""
+    mark_boundaries()
+    never_compile(_call, callees=False)
+    return torch.compile(_call, backend=functools.partial(_backend, mode=mode))
+
+
+def _backend(module: fx.GraphModule, inputs: list[Any], mode: str | None) -> Callable[..., Sequence[Any]]:
+    replaced, compiled = replaced_inputs(module), backend.build(module, inputs, mode, is_replicated=True)
+    if not replaced:
+        return compiled
+    elsewhere = [torch.empty(0)] * len(replaced)
+
+    def run(*args: Any) -> Sequence[Any]:
+        outputs = compiled(*args)
+        leave_behind([args[place] for place in replaced], elsewhere)
+        return outputs
+
+    return run

@@ -1,0 +1,60 @@
+"""Where the graphs of a function under `gs.jit` end: at each public call of gradsync's that needs the host."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+import gradsync
+from gradsync._autodiff.tracing import tracing
+from gradsync._optim import in_graph
+from gradsync._torch.compiler import never_compile, never_inline
+
+_TRACED = {"gs.Mean", "gs.LossScale", "gs.World", "gs.jit", "gs.Jitted"}
+_NODES = {"gs.all_finite", "gs.clip_by_global_norm", "gs.global_norm", "gs.Optimizer.step"}
+_COMPILING = {"gs.grad", "gs.value_and_grad", "gs.value_and_jacobian", "gs.Step.__call__"}
+"""These run between the graphs too, but only to build and to call a graph of their own."""
+
+
+@functools.cache
+def mark_boundaries() -> None:
+    """Have dynamo run each public function as a whole, unless it is known to belong in a graph."""
+    torch.compiler.allow_in_graph(in_graph.NODES)
+    for name, function in _public_functions():
+        never_compile(function, callees=True)
+        if name not in _NODES:
+            never_inline(function, tracing.is_between_transforms, f"<{name}>")
+
+
+def eager_parts(graph_breaks: Iterable[str]) -> dict[str, str]:
+    """What ran eagerly, with the reason, from dynamo's words for its graph breaks."""
+    parts = {}
+    for text in graph_breaks:
+        if found := re.search(rf"{in_graph.REFUSAL}(\S+): (.*?)<end>", text, re.DOTALL):
+            parts[found[1]] = found[2]
+        elif found := re.search(r"<(gs\.[\w.]+)>", text):
+            if found[1] not in _COMPILING:
+                parts[found[1].removesuffix(".__call__")] = "It needs the host."
+        else:
+            title, _, rest = text.strip().partition("\n")
+            parts[title] = rest.strip().partition("\n")[0].removeprefix("Explanation: ")
+    return parts
+
+
+def _public_functions() -> Iterator[tuple[str, Any]]:
+    for prefix, package in (("gs", gradsync), ("gs.rules", gradsync.rules), ("gs.penalties", gradsync.penalties)):
+        for name in package.__all__:
+            value, name = getattr(package, name), f"{prefix}.{name}"
+            if name in _TRACED:
+                continue
+            if inspect.isfunction(value) and value.__code__.co_filename != contextlib.__file__:
+                yield name, value
+            elif inspect.isclass(value):
+                for method, function in inspect.getmembers(value, inspect.isfunction):
+                    is_public = not method.startswith("_") or method in ("__call__", "__getitem__")
+                    if is_public and function.__module__.startswith("gradsync."):
+                        yield f"{name}.{method}", function

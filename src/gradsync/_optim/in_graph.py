@@ -1,0 +1,151 @@
+"""Clipping and `opt.step` as one node each in a graph of `gs.jit`.
+
+Dynamo traces only the short functions here that walk the arguments, and so guards all of them. The node
+itself is the usual code, which the compiler runs on fake tensors. A node that cannot be compiled says why,
+and dynamo then runs the public function eagerly, which also raises the usual errors.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gradsync._autodiff.scope import is_nested
+from gradsync._autodiff.tracing import tracing
+from gradsync._errors import UsageError
+from gradsync._tree.structure import Tree, flatten
+from gradsync._tree.traced import MODULE, is_known, plain, refilled, tensors_in, thawed
+
+REFUSAL = "gradsync runs eagerly: "
+"""How a node's reason begins, so that it can be found among dynamo's words."""
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""What the nodes run, by the names that messages give them."""
+
+
+def is_in_graph() -> bool:
+    """Whether dynamo is tracing the caller for `gs.jit`."""
+    return torch.compiler.is_dynamo_compiling() and tracing.is_between_transforms()
+
+
+def measure(name: str, tree: Tree) -> Tensor:
+    """The function called `name`, which takes a tree to one tensor."""
+    return _measure(name, plain(tree))
+
+
+def clip(grads: Tree, max_norm: float) -> Tree:
+    return refilled(grads, iter(_clip(plain(grads), plain(max_norm))))
+
+
+def step(recipe: Mapping[str, Any], params: Tree, grads: Tree, opt_state: Tree, donate: bool) -> Any:
+    """`opt.step`. `recipe` has the optimizer's settings and those of this step."""
+    new = _step(plain(recipe), plain(params), plain(grads), plain(opt_state), donate)
+    return (params, opt_state) if donate else refilled((params, opt_state), iter(new))
+
+
+def _measure(name: str, tree: Tree) -> Tensor:
+    tree = thawed(tree)
+    with _refusing(name, tree, allows_modules=False):
+        result: Tensor = FUNCTIONS[name](tree)
+    return result
+
+
+def _clip(grads: Tree, max_norm: Any) -> list[Tensor]:
+    grads = thawed(grads)
+    with _refusing("gs.clip_by_global_norm", grads, allows_modules=False):
+        if not isinstance(max_norm, int | float | torch.SymInt | torch.SymFloat) or not max_norm >= 0:
+            raise UsageError("max_norm is not a Python number, 0 or more.")
+        return tensors_in(FUNCTIONS["gs.clip_by_global_norm"](grads, _as_input(max_norm)), grads)
+
+
+def _step(recipe: dict[str, Any], params: Tree, grads: Tree, opt_state: Tree, donate: bool) -> list[Tensor]:
+    """The new tensors of the parameters and the state, but for those that it updates in place."""
+    recipe, params, grads, opt_state = thawed((recipe, params, grads, opt_state))
+    with _refusing("opt.step", (recipe, params, grads, opt_state), allows_modules=True), torch.no_grad():
+        owned: dict[int, Tensor] = {}
+        tree = _opened(params, owned)
+        settings = {name: _with_inputs(value, name) for name, value in recipe.items()}
+        new = FUNCTIONS["opt.step"](tree, grads, opt_state, **settings)
+        old = tree, opt_state
+        if _form(new[1]) != _form(opt_state):
+            raise UsageError("It changes the form of the state. Start from `opt.init(params)`.")
+        pairs = zip(tensors_in(old, old), tensors_in(new, old), strict=True)
+        written = [(x, value) for x, value in pairs if value is not x and (donate or id(x) in owned)]
+        if len({x.untyped_storage() for x, _ in written}) < len(written):
+            raise UsageError("Some tensors that it updates in place lie in one storage.")
+        for x, value in written:
+            x.copy_(value)
+        return [] if donate else tensors_in(new, (params, opt_state))
+
+
+NODES = [_measure, _clip, _step]
+
+
+def replaced_inputs(module: fx.GraphModule) -> list[int]:
+    """The positions of the graph's inputs for which `opt.step` returns new memory."""
+
+    def storage(node: Any) -> Any:
+        value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+        return value.untyped_storage() if isinstance(value, Tensor) and not value.is_sparse else None
+
+    stepped = set()
+    for node in module.graph.find_nodes(op="call_function", target=_step):
+        if results := node.meta["example_value"]:
+            given = fx.node.map_arg(node.args[1], lambda x: x.meta["example_value"])
+            kept = {x.untyped_storage() for x in results}
+            stepped |= {x.untyped_storage() for x in tensors_in(given, given)} - kept
+    return [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if storage(node) in stepped]
+
+
+@contextlib.contextmanager
+def _refusing(name: str, arguments: Tree, allows_modules: bool) -> Iterator[None]:
+    """Turn each error into the kind at which dynamo ends its graph."""
+    try:
+        has_modules = any(MODULE in path for path in flatten(arguments)[1].paths)
+        if not is_known(arguments) or (has_modules and not allows_modules):
+            raise UsageError("It got something other than plain tensors in dicts, lists and tuples.")
+        if is_nested():
+            raise UsageError("It is inside a transform that runs eagerly.")
+        yield
+    except UsageError as error:
+        raise NotImplementedError(f"{REFUSAL}{name}: {error}<end>") from None
+
+
+def _opened(tree: Tree, owned: dict[int, Tensor]) -> Tree:
+    """`tree` with each module's parameters in its place, which join `owned`. A shared one comes once."""
+    if isinstance(tree, dict) and MODULE in tree:
+        own = {name: x for name, x in tree[MODULE].items() if id(x) not in owned}
+        owned |= {id(x): x for x in own.values()}
+        return own
+    if isinstance(tree, dict):
+        return {key: _opened(x, owned) for key, x in tree.items()}
+    return [_opened(x, owned) for x in tree] if isinstance(tree, list | tuple) else tree
+
+
+def _form(opt_state: Tree) -> dict[str, Any]:
+    leaves, structure = flatten(opt_state)
+    return {path: getattr(x, "dtype", None) for path, x in zip(structure.paths, leaves, strict=True)}
+
+
+def _with_inputs(value: Any, name: str) -> Any:
+    """The hyperparameter `name`, with tensors for the numbers that vary from call to call.
+
+    Nothing checks a tensor's value, and it counts as switched on, so only values that need neither become one.
+    """
+    if isinstance(value, dict):
+        return {key: _with_inputs(x, key) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(_with_inputs(x, name) for x in value)
+    if not isinstance(value, torch.SymFloat | torch.SymInt):
+        return value
+    if name == "lr_scale" or (value >= 0 if name == "lr" else value > 0 and value < 1):
+        return _as_input(value)
+    return float(value)
+
+
+def _as_input(number: Any) -> Any:
+    """A number that varies as a 0-d tensor. The compiler would make a constant of it in most other uses."""
+    if isinstance(number, torch.SymFloat | torch.SymInt):
+        return torch.ones((), dtype=torch.float64, device="cpu") * number
+    return number

@@ -1,0 +1,37 @@
+"""From a graph of dynamo's to compiled code, for `compile=True` and `gs.jit` alike."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from gradsync._autodiff.tracing import tracing
+from gradsync._torch.compiler import compile_graph, compiler_settings, uses_cuda_graphs, vary_local_floats
+
+VERSIONS = 32
+"""How many graphs one function may have."""
+
+
+def settings(static_ints: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """Enclose a call that may compile."""
+    return compiler_settings(VERSIONS, static_ints)
+
+
+def build(
+    module: fx.GraphModule, inputs: list[Any], mode: str | None, is_replicated: bool = False
+) -> Callable[..., Sequence[Any]]:
+    """Compile `module`. If it `is_replicated`, every rank runs it on the same values and needs the same bits."""
+    if tracing.is_jitting:
+        vary_local_floats()
+    compiled = compile_graph(module, inputs, mode, is_replicated)
+    tracing.report.graphs += 1
+    if not uses_cuda_graphs(mode):
+        return compiled
+
+    def run(*args: Any) -> Sequence[Any]:
+        # The next replay of a CUDA graph overwrites its outputs.
+        given = set(map(id, args))
+        return [x.clone() if isinstance(x, Tensor) and id(x) not in given else x for x in compiled(*args)]
+
+    return run

@@ -1,0 +1,72 @@
+"""Walking a tree in steps that dynamo can follow, which `flatten` is not.
+
+A node of a graph takes only dicts, lists and tuples, and returns only a list of tensors. So `plain` makes its
+arguments, and `refilled` puts its results back into the containers that the caller had.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradsync._tree.structure import Tree, flatten
+
+MODULE = "<module>"
+"""In a plain tree, a module is a dict with this one key, which holds its trainable parameters."""
+UNKNOWN = "<unknown>"
+"""What a plain tree has in place of anything that cannot go into a node."""
+_LEAVES = (Tensor, nn.Parameter, float, int, bool, str, type(None))
+
+
+def plain(tree: Tree) -> Tree:
+    """`tree` with the same paths, in dicts, lists and tuples."""
+    kind = type(tree)
+    if kind in _LEAVES:
+        return tree
+    if kind in (dict, OrderedDict):
+        return {key: x if type(x) is Tensor else plain(x) for key, x in tree.items()}
+    if kind in (list, tuple):
+        return kind([plain(x) for x in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return {name: plain(getattr(tree, name)) for name in tree._fields}
+    if isinstance(tree, nn.Module):
+        return {MODULE: {name: plain(x) for name, x in tree.named_parameters() if x.requires_grad}}
+    return UNKNOWN
+
+
+def thawed(tree: Tree) -> Tree:
+    """A plain tree as a node gets it, with ordinary dicts and lists in place of FX's immutable ones."""
+    if isinstance(tree, dict):
+        return {key: thawed(x) for key, x in tree.items()}
+    return [thawed(x) for x in tree] if isinstance(tree, list | tuple) else tree
+
+
+def is_known(tree: Tree) -> bool:
+    """Whether all of a tree went into its plain form."""
+    return not any(isinstance(x, str) and x == UNKNOWN for x in flatten(tree)[0])
+
+
+def tensors_in(tree: Tree, like: Tree) -> list[Tensor]:
+    """What `tree` has where the plain tree `like` has tensors, in the order in which `refilled` takes them."""
+    if isinstance(like, Tensor):
+        return [tree]
+    if isinstance(like, dict) and MODULE not in like:
+        return [x for key in like for x in tensors_in(tree[key], like[key])]
+    if isinstance(like, list | tuple):
+        return [x for pair in zip(tree, like, strict=True) for x in tensors_in(*pair)]
+    return []
+
+
+def refilled(tree: Tree, tensors: Iterator[Tensor]) -> Tree:
+    """`tree` with the next of `tensors` in place of each of its own. A module stays as it is."""
+    kind: Any = type(tree)
+    if isinstance(tree, Tensor):
+        return next(tensors)
+    if kind in (dict, OrderedDict):
+        return kind({key: next(tensors) if type(x) is Tensor else refilled(x, tensors) for key, x in tree.items()})
+    if kind in (list, tuple):
+        return kind([refilled(x, tensors) for x in tree])
+    if isinstance(tree, tuple):
+        return kind(*[refilled(x, tensors) for x in tree])
+    return tree
