@@ -19,6 +19,7 @@ def examples(text):
     return [textwrap.dedent(block) for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
 
 
+@pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

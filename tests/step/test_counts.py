@@ -1,7 +1,5 @@
 """Several counts in one gradient, and what a backward pass starts from."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist

@@ -12,7 +12,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import gradsync as gs
-from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused, small_buckets, without_inductor
+from tests.reference import (
+    assert_exact,
+    assert_same_bits,
+    plain_grad,
+    randn,
+    refused,
+    small_buckets,
+    without_inductor,
+)
 
 WORLDS = [(1, None), (2, None), (3, None), (4, None), (4, (2, 2))]
 

@@ -10,7 +10,7 @@ from gradsync._autodiff.interrupts import repair_if_interrupted
 
 @dataclasses.dataclass
 class Report:
-    """What the calls of one function under `gs.jit` have compiled, and what they have run eagerly, and why."""
+    """What the calls of one function under `gs.jit` have compiled, and why they ran parts eagerly."""
 
     graphs: int = 0
     eager: dict[str, str] = dataclasses.field(default_factory=dict)

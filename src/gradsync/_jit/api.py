@@ -78,7 +78,7 @@ class Jitted:
         positions = donate_argnums if isinstance(donate_argnums, Sequence) else [donate_argnums]
         if not all(type(n) is int and n >= 0 for n in positions) or len(set(positions)) < len(positions):
             raise UsageError(
-                f"donate_argnums is {donate_argnums!r}. Give the positions of arguments, from 0 and each once."
+                f"donate_argnums is {donate_argnums!r}. Give positions of arguments, from 0 and each once."
             )
         try:
             mode_options(mode)
@@ -134,7 +134,11 @@ def _entry(mode: str | None) -> Callable[..., Any]:
 
 
 def _backend(module: fx.GraphModule, inputs: list[Any], mode: str | None) -> Callable[..., Sequence[Any]]:
-    replaced, compiled = replaced_inputs(module), backend.build(module, inputs, mode, is_replicated=True)
+    results = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
+    if all(isinstance(x, torch.SymFloat | torch.SymInt | torch.SymBool | None) for x in results):
+        return module.forward  # It only hands on numbers.
+    replaced = replaced_inputs(module)
+    compiled = backend.build(module, inputs, mode, is_replicated=True, calls_python=True)
     if not replaced:
         return compiled
     elsewhere = [torch.empty(0)] * len(replaced)

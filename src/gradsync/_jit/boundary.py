@@ -1,4 +1,4 @@
-"""Where the graphs of a function under `gs.jit` end: at each public call of gradsync's that needs the host."""
+"""Where the graphs of a function under `gs.jit` end: at each call of gradsync's that needs the host."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import torch
 import gradsync
 from gradsync._autodiff.tracing import tracing
 from gradsync._optim import in_graph
-from gradsync._torch.compiler import never_compile, never_inline
+from gradsync._torch.compiler import never_compile, never_inline, vary_local_floats
 
 _TRACED = {"gs.Mean", "gs.LossScale", "gs.World", "gs.jit", "gs.Jitted"}
 _NODES = {"gs.all_finite", "gs.clip_by_global_norm", "gs.global_norm", "gs.Optimizer.step"}
@@ -27,7 +27,14 @@ def mark_boundaries() -> None:
     for name, function in _public_functions():
         never_compile(function, callees=True)
         if name not in _NODES:
-            never_inline(function, tracing.is_between_transforms, f"<{name}>")
+            never_inline(function, _ends_graph, f"<{name}>")
+
+
+def _ends_graph() -> bool:
+    """Dynamo asks this at each marked call. Where it has no graph yet, no backend will see its floats."""
+    if ends := tracing.is_between_transforms() and torch.compiler.is_compiling():
+        vary_local_floats()
+    return ends
 
 
 def eager_parts(graph_breaks: Iterable[str]) -> dict[str, str]:
@@ -46,7 +53,11 @@ def eager_parts(graph_breaks: Iterable[str]) -> dict[str, str]:
 
 
 def _public_functions() -> Iterator[tuple[str, Any]]:
-    for prefix, package in (("gs", gradsync), ("gs.rules", gradsync.rules), ("gs.penalties", gradsync.penalties)):
+    for prefix, package in (
+        ("gs", gradsync),
+        ("gs.rules", gradsync.rules),
+        ("gs.penalties", gradsync.penalties),
+    ):
         for name in package.__all__:
             value, name = getattr(package, name), f"{prefix}.{name}"
             if name in _TRACED:

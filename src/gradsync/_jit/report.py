@@ -34,7 +34,9 @@ class JitExplanation:
 
     @classmethod
     def of(cls, title: str, report: Report) -> "JitExplanation":
-        rows = [[part, textwrap.shorten(reason, 400)] for part, reason in report.eager.items()] or [["nothing", ""]]
+        rows = [[part, textwrap.shorten(reason, 400)] for part, reason in report.eager.items()] or [
+            ["nothing", ""]
+        ]
         table = Table(title, ["runs eagerly", "why"], rows, 2, [f"Graphs compiled: {report.graphs}"])
         return cls(report.graphs, dict(report.eager), table)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
 from gradsync._optim import in_graph
@@ -133,7 +134,7 @@ class _Batch(NamedTuple):
     indices: list[int]
     leaves: list[Tensor]
     is_tracked: bool
-    """Whether a derivative may be taken through the leaves."""
+    """Whether a derivative may be taken through the leaves, or a compiler is tracing them."""
 
     def local_values(self) -> list[Tensor]:
         """The numbers that this rank holds, as dense real tensors."""
@@ -181,6 +182,8 @@ def _kind_of(leaf: Any) -> tuple[object, ...]:
 
 
 def _is_tracked(tensors: Sequence[Tensor]) -> bool:
+    if tracing.is_jitting and torch.compiler.is_compiling():  # The compiler fuses no kernel for lists.
+        return True
     return func_level() > 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 

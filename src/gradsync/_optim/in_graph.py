@@ -131,7 +131,7 @@ def _form(opt_state: Tree) -> dict[str, Any]:
 def _with_inputs(value: Any, name: str) -> Any:
     """The hyperparameter `name`, with tensors for the numbers that vary from call to call.
 
-    Nothing checks a tensor's value, and it counts as switched on, so only values that need neither become one.
+    A tensor is never checked, and counts as switched on, so only a value that is valid and on becomes one.
     """
     if isinstance(value, dict):
         return {key: _with_inputs(x, key) for key, x in value.items()}

@@ -1,6 +1,7 @@
 """Dynamo and Inductor."""
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+_LOCAL = re.compile(r"L(\[[^]]*]|\.__closure__|\.cell_contents)+")  # No attribute leads to it.
 _FEW_INPUTS = 100  # A C++ wrapper is one function, which for a large model takes long to build.
 
 
@@ -30,11 +32,16 @@ def has_zero_second_derivative(node: Node) -> bool:
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, is_deterministic: bool = False
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
+    mode: str | None,
+    is_deterministic: bool,
+    calls_python: bool,
 ) -> Callable[..., Sequence[Any]]:
-    """What `torch.compile` does with a graph from dynamo. `is_deterministic` rules out tuning that moves bits.
+    """What `torch.compile` does with a graph from dynamo. If it `is_deterministic`, tuning changes no bit.
 
-    On a CPU, calling the kernels from C++ saves a tenth of a small step. That wrapper refuses some graphs.
+    On a CPU, calling the kernels from C++ saves a tenth of a small step. That wrapper refuses some graphs,
+    and may crash in one that `calls_python`.
     """
     from torch._dynamo.exc import RestartAnalysis
     from torch._inductor.compile_fx import compile_fx  # Importing the compiler takes seconds.
@@ -42,7 +49,11 @@ def compile_graph(
     build = cast(Callable[..., Callable[..., Sequence[Any]]], compile_fx)
     # Dynamo's guards have checked the sizes of the inputs already.
     options = mode_options(mode) | {"size_asserts": False, "deterministic": is_deterministic}
-    if len(inputs) <= _FEW_INPUTS and all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
+    if (
+        not calls_python
+        and len(inputs) <= _FEW_INPUTS
+        and all(x.is_cpu for x in inputs if isinstance(x, Tensor))
+    ):
         try:
             return build(graph, inputs, config_patches=options | {"cpp_wrapper": True})
         except RestartAnalysis:
@@ -82,7 +93,7 @@ def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractCo
 
 
 def vary_local_floats() -> None:
-    """In a backend: have dynamo trace again if it has made constants of floats in arguments or variables.
+    """While dynamo traces: have it start again if it has made constants of floats in arguments or variables.
 
     By itself it would compile for the first value, and again once that has changed.
     """
@@ -96,7 +107,7 @@ def vary_local_floats() -> None:
         for key, state in get_code_state().items()
         if (key.name, key.firstlineno) == (code.co_name, code.co_firstlineno)
         for source, entry in state.automatic_dynamic.items()
-        if type(entry.scalar) is float and source.startswith("L[") and "." not in source
+        if type(entry.scalar) is float and _LOCAL.fullmatch(source)
     ]
     for entry in constants:
         entry.scalar = auto_dynamic
@@ -108,7 +119,9 @@ def never_compile(function: Any, callees: bool) -> None:
     """When `function` is called, dynamo leaves its frame alone, and with `callees` all frames beneath it."""
     frames: Any = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(skip, skip if callees else default)
+    )
 
 
 def never_inline(function: Any, condition: Callable[[], bool], reason: str) -> None:

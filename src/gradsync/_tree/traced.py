@@ -48,7 +48,7 @@ def is_known(tree: Tree) -> bool:
 
 
 def tensors_in(tree: Tree, like: Tree) -> list[Tensor]:
-    """What `tree` has where the plain tree `like` has tensors, in the order in which `refilled` takes them."""
+    """What `tree` has where the plain tree `like` has tensors, in the order that `refilled` needs."""
     if isinstance(like, Tensor):
         return [tree]
     if isinstance(like, dict) and MODULE not in like:
@@ -64,7 +64,9 @@ def refilled(tree: Tree, tensors: Iterator[Tensor]) -> Tree:
     if isinstance(tree, Tensor):
         return next(tensors)
     if kind in (dict, OrderedDict):
-        return kind({key: next(tensors) if type(x) is Tensor else refilled(x, tensors) for key, x in tree.items()})
+        return kind(
+            {key: next(tensors) if type(x) is Tensor else refilled(x, tensors) for key, x in tree.items()}
+        )
     if kind in (list, tuple):
         return kind([refilled(x, tensors) for x in tree])
     if isinstance(tree, tuple):

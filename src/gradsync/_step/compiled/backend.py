@@ -19,12 +19,12 @@ def settings(static_ints: bool = False) -> contextlib.AbstractContextManager[Any
 
 
 def build(
-    module: fx.GraphModule, inputs: list[Any], mode: str | None, is_replicated: bool = False
+    module: fx.GraphModule, inputs: list[Any], mode: str | None, *, is_replicated: bool, calls_python: bool
 ) -> Callable[..., Sequence[Any]]:
-    """Compile `module`. If it `is_replicated`, every rank runs it on the same values and needs the same bits."""
+    """Compile `module`. One that `is_replicated` must give all ranks the same bits for the same inputs."""
     if tracing.is_jitting:
         vary_local_floats()
-    compiled = compile_graph(module, inputs, mode, is_replicated)
+    compiled = compile_graph(module, inputs, mode, is_replicated, calls_python)
     tracing.report.graphs += 1
     if not uses_cuda_graphs(mode):
         return compiled

@@ -101,7 +101,8 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
             failure = error.__cause__
     raise _CannotCompile(
         "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If it "
-        f"was compiled {backend.VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n{failure}"
+        f"was compiled {backend.VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n"
+        f"{failure}"
     ) from failure
 
 
@@ -215,7 +216,7 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
     if attempt.trial is None:
         raise UsageError("This call needs a new graph, and so a trial.")
     graph = GradientGraph(module, inputs, attempt.call, attempt.leaves, attempt.names, attempt.trial)
-    compiled = backend.build(module, inputs, tracing.mode)
+    compiled = backend.build(module, inputs, tracing.mode, is_replicated=False, calls_python=False)
     graph.forget_call()
 
     def run(*args: Any) -> Sequence[Any]:
