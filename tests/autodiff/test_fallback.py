@@ -227,6 +227,18 @@ def test_torchs_own_collectives_are_sent_once_even_on_a_later_step(ranks):
     assert ranks(2, work) == [[1.5, 1.5, 3, 3]] * 2
 
 
+def test_gradsyncs_other_collectives_are_sent_once(ranks):
+    def work(world):
+        def loss(w):
+            gs.check_replicas(len(gs.all_gather(["text"])))
+            scaled = w * gs.broadcast(torch.tensor(2.0 + world.rank))
+            return needs_autograd(scaled) if world.rank else scaled
+
+        return [gs.grad(loss)(torch.ones(())).item() for _ in range(2)]
+
+    assert ranks(2, work) == [[2, 2]] * 2
+
+
 def test_apply_on_a_thread_that_was_already_running():
     model, x = nn.Linear(3, 1).double(), randn(3)
     params, apply = gs.functional(model)

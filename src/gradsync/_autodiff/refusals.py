@@ -117,18 +117,20 @@ _refuses_collectives = ContextVar("refuses_collectives", default=False)
 def refusing_torch_collectives() -> contextlib.AbstractContextManager[None]:
     """Refuse the user's own `torch.distributed` calls under torch.func, before they send anything.
 
-    Only gradsync's collectives are logged, so a second run of fn would send these twice. Those run beneath
-    torch.func, where this does not see them.
+    Only gradsync's differentiable collectives are logged, so a second run of fn would send these twice. The
+    logged ones run beneath torch.func, where this does not see them.
     """
     _guard_collectives()
     return Setting(_refuses_collectives, True)
 
 
+def refuse_unlogged(*_: Any) -> None:
+    """Call this before a collective that is not logged."""
+    if _refuses_collectives.get():
+        raise Refusal("fn calls a collective that could not be repeated")
+
+
 @functools.cache
 def _guard_collectives() -> None:
-    def check(*_: Any) -> None:
-        if _refuses_collectives.get():
-            raise Refusal("torch.func does not support the collectives of torch.distributed")
-
     for name in collective_operators() if torch.distributed.is_available() else ():
-        check_under_func(name, check)
+        check_under_func(name, refuse_unlogged)

@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.refusals import refuse_unlogged
 from gradsync._collectives.shard_hashes import shard_verdicts
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
@@ -23,6 +24,7 @@ from gradsync._wire.exchange import barrier_and_compare
 
 def broadcast_tree(tree: Tree, src: int, channel: Channel, *, in_place: bool) -> Tree:
     """Rank `src`'s tree: in new tensors, or written into this rank's."""
+    refuse_unlogged()
     if not isinstance(src, int) or not 0 <= src < channel.size:
         raise UsageError(f"src is {src!r}, but the ranks of the group are 0 to {channel.size - 1}.")
     leaves, structure = flatten(tree)
@@ -70,6 +72,7 @@ def _received(own: Tensor, value: Tensor, in_place: bool, is_source: bool) -> Te
 
 def check_tree(tree: Tree, channel: Channel) -> None:
     """Raise unless every rank has the same leaves. A shard is compared with other copies of that shard."""
+    refuse_unlogged()
     leaves, structure = flatten(tree)
     named = {name: leaves[i] for name, i in _positions(leaves, structure, "gs.check_replicas").items()}
     described = {name: _describe(leaf) for name, leaf in named.items()}

@@ -7,6 +7,7 @@ import optree
 import torch.distributed as dist
 from torch import Tensor
 
+from gradsync._autodiff.refusals import refuse_unlogged
 from gradsync._errors import UsageError, name_ranks
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
@@ -48,6 +49,7 @@ def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
 
     A leaf that this rank holds in full keeps its memory, unless `copy` is set.
     """
+    refuse_unlogged()
     leaves, structure = flatten(tree)
     sharded: dict[Placement, dict[int, Spec]] = {}
     distributed = {index: leaf for index, leaf in enumerate(leaves) if is_distributed(leaf)}
