@@ -1,6 +1,6 @@
 """Gathering sharded leaves, and summing values that were computed from shards."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Sequence
 from typing import Any
 
 import optree
@@ -33,6 +33,21 @@ def sum_over_shards(partial: Tensor, placement: Placement, call: str) -> Tensor:
     return sum_with_flags(collective, [partial.detach()], ()).tensors[0]
 
 
+def sum_over_replicas(shard: Tensor, placement: Placement, call: str) -> Tensor:
+    """The sum of `shard` over the ranks that hold the same rows, of which a 2-D mesh has several."""
+    if placement.mesh.size() == placement.shards:
+        return shard
+    channel = channel_of(placement.mesh.get_group(0))
+    collective = Collective(channel, call, channel.wire_device(shard.device), ("the shard's gradient",))
+    return sum_with_flags(collective, [shard], ()).tensors[0]
+
+
+def is_shared_by(placement: Placement, group: Group) -> bool:
+    """Whether the mesh of a leaf has just the ranks of `group`."""
+    members = range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
+    return set(placement.mesh.mesh.flatten().tolist()) == set(members)
+
+
 def holds_distributed(tree: Tree) -> bool:
     """Whether some leaf is distributed. Arguments of any kind are asked this, so it never raises."""
     if default_group() is None:
@@ -44,23 +59,21 @@ def holds_distributed(tree: Tree) -> bool:
     return any(map(is_distributed, dict(zip(map(type, leaves), leaves, strict=True)).values()))
 
 
-def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
+def gather_tree(tree: Tree, call: str, copy: bool = False, kept: Container[int] = ()) -> Tree:
     """`tree` with whole, plain tensors for its distributed leaves. Each mesh costs one exchange.
 
-    A leaf that this rank holds in full keeps its memory, unless `copy` is set.
+    A leaf that this rank holds in full keeps its memory, unless `copy` is set. One whose id is in `kept`
+    becomes this rank's rows.
     """
     refuse_unlogged()
     leaves, structure = flatten(tree)
     sharded: dict[Placement, dict[int, Spec]] = {}
     distributed = {index: leaf for index, leaf in enumerate(leaves) if is_distributed(leaf)}
-    local = {index: local_of(leaf) for index, leaf in distributed.items()}
-    _check_own_shards({structure.paths[index]: leaf for index, leaf in distributed.items()}, call)
-    for shard in local.values():  # A rank with no rows would not read its shard, and so not raise.
-        check_filled(shard)
-    for index, leaf in distributed.items():
+    shards = checked_shards([(structure.paths[index], leaf) for index, leaf in distributed.items()], call)
+    for (index, leaf), shard in zip(distributed.items(), shards, strict=True):
         spec = Spec.of(leaf)
-        leaves[index] = local[index]
-        if spec.placement is not None and spec.placement.shards > 1:
+        leaves[index] = shard
+        if spec.placement is not None and spec.placement.shards > 1 and id(leaf) not in kept:
             sharded.setdefault(spec.placement, {})[index] = spec
         elif copy:
             leaves[index] = leaves[index].clone()
@@ -74,9 +87,18 @@ def gather_tree(tree: Tree, call: str, copy: bool = False) -> Tree:
     return structure.unflatten(leaves)
 
 
-def _check_own_shards(leaves: Mapping[str, Any], call: str) -> None:
+def checked_shards(leaves: Sequence[tuple[str, Tensor]], call: str) -> list[Tensor]:
+    """This rank's rows of some distributed leaves, which are given with their paths."""
+    _check_own_shards(leaves, call)
+    shards = [local_of(leaf) for _, leaf in leaves]
+    for shard in shards:  # A rank with no rows would not read its shard, and so not raise.
+        check_filled(shard)
+    return shards
+
+
+def _check_own_shards(leaves: Sequence[tuple[str, Any]], call: str) -> None:
     """Raise for a leaf that another rank has pickled. Its mesh still has that rank's coordinate."""
-    sharded = ((path, x.device_mesh) for path, x in leaves.items() if x.placements[-1].is_shard())
+    sharded = ((path, x.device_mesh) for path, x in leaves if x.placements[-1].is_shard())
     for path, mesh in {id(mesh): (path, mesh) for path, mesh in sharded}.values():
         coordinate = mesh.get_coordinate()
         if coordinate and coordinate[-1] != (own := mesh.get_local_rank(mesh.ndim - 1)):

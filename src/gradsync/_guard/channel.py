@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ from gradsync._transport.transport import Transfer, Transport
 from gradsync._tree.scalars import is_free_to_read
 
 _CPU = torch.device("cpu")
+before_exchange: ContextVar[Callable[["Channel"], None] | None] = ContextVar("before_exchange", default=None)
+"""Code that leaves an exchange in flight sets this, to end it before the next begins on any channel."""
 
 
 class Pending:
@@ -61,7 +64,7 @@ class Channel:
     ) -> None:
         self._transport = Transport(group)
         self.rank, self.size = self._transport.rank, self._transport.size
-        self._has_peers = self._transport.has_peers
+        self.has_peers = self._transport.has_peers
         self.peers: Peers = Peers(self._transport, store, job.peers if job else None)
         self._history = ExchangeHistory()
         self._unchecked: collections.deque[_LateCheck] = collections.deque()
@@ -126,7 +129,7 @@ class Channel:
 
     def ask(self, notes: Notes) -> list[Notes]:
         """The distinct notes of all ranks for the next exchange, for a rank that cannot describe it alone."""
-        if not self._has_peers:
+        if not self.has_peers:
             return [notes]
         with self.reserved():
             self._recover()
@@ -147,7 +150,7 @@ class Channel:
         A new exchange waits for all ranks and compares their replicas in full. One with `fingerprints` always
         waits, and compares those.
         """
-        if not self._has_peers:
+        if not self.has_peers:
             return StepChecksum(0, 0, replicated if self.size > 1 else NOTHING_REPLICATED, 0, manifest.device)
         self._reserve()
         try:
@@ -198,7 +201,7 @@ class Channel:
 
     def finish(self, checksum: StepChecksum, manifest: Manifest, summed: Tensor) -> None:
         """Check the summed checksum: now on a CPU, and on a GPU in a later call, once it has arrived."""
-        if not self._has_peers:
+        if not self.has_peers:
             return
         checksum.receive(summed, self.size)
         if not checksum.is_ready():
@@ -218,7 +221,7 @@ class Channel:
         """
         if values.is_meta:
             return
-        if self._has_peers and not is_free_to_read(values):
+        if self.has_peers and not is_free_to_read(values):
             copy = HostCopy(values)
             self._unchecked.append(_LateCheck(copy.is_ready, lambda: find_error(copy.read())))
         elif error := find_error(values.tolist()):
@@ -270,6 +273,8 @@ class Channel:
 
     def _recover(self) -> None:
         """Deal with an exchange that an interrupt left open, and raise if the group is unusable."""
+        if make_way := before_exchange.get():
+            make_way(self)
         if error := self.abandon():
             raise error
         if self.peers.is_disconnected or self._is_in_doubt:
@@ -321,7 +326,7 @@ class Channel:
         ]
 
     def _start(self, start: Callable[[Tensor], Transfer], flat: Tensor) -> Pending:
-        if self._has_peers and (self.peers.is_disconnected or self._transport.hides_waiting(flat)):
+        if self.has_peers and (self.peers.is_disconnected or self._transport.hides_waiting(flat)):
             self.peers.announce(self.calls)
         was_in_doubt, self._is_in_doubt = self._is_in_doubt, True
         before = self.user_collectives()

@@ -1,6 +1,6 @@
 """The public transforms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
@@ -35,6 +35,7 @@ def value_and_grad(
     overlap: bool = False,
     engine: EngineChoice = "auto",
     compile: bool = False,
+    local: str | Sequence[str] | None = None,
 ) -> Step:
     """Turn a function that returns losses into one that returns their global values and gradient.
 
@@ -69,6 +70,8 @@ def value_and_grad(
             takes the second if a module is among the arguments, or if `torch.func` cannot run `fn`.
         compile: Compile the forward pass and the backward passes as one graph. A call that compiles
             first runs `fn` eagerly as well.
+        local: Globs for the distributed leaves that `fn` sees as this rank's rows only, such as experts. They
+            are not gathered, and their gradient, which is that of the global loss, is not sent.
 
     Returns:
         A function with `fn`'s arguments that returns `(value, grads)`. `value` is shaped like `fn`'s result,
@@ -100,6 +103,7 @@ def value_and_grad(
         overlap=overlap,
         engine=engine,
         compile=compile,
+        local=local,
     )
     return Step(_config("gs.value_and_grad", fn, argnums, options, per_loss=False))
 
@@ -121,6 +125,7 @@ class Keywords(TypedDict, total=False):
     overlap: bool
     engine: EngineChoice
     compile: bool
+    local: str | Sequence[str] | None
 
 
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, **options: "Unpack[Keywords]") -> Step:
@@ -164,6 +169,7 @@ def evaluate(
     has_aux: bool = False,
     reduce_state: Mapping[str, str] | None = None,
     group: Group = None,
+    local: str | Sequence[str] | None = None,
 ) -> Step:
     """Reduce losses and metrics as `gs.value_and_grad` does, and take no gradient.
 
@@ -173,6 +179,7 @@ def evaluate(
         has_aux: `fn` returns `(losses, aux)`.
         reduce_state: How the buffers of a module among the arguments combine, as in `gs.value_and_grad`.
         group: The process group; by default the whole job.
+        local: Globs for the distributed leaves that `fn` sees as this rank's rows only.
 
     Returns:
         A function with `fn`'s arguments that returns the global values, in float64, or `(values, aux)`.
@@ -183,7 +190,7 @@ def evaluate(
         assert accuracy(gs.Microbatches([torch.tensor([1, 1, 1]), torch.tensor([0])])) == 0.75
         ```
     """
-    options = Options("gs.evaluate", (), has_aux=has_aux, reduce_state=reduce_state, group=group)
+    options = Options("gs.evaluate", (), has_aux=has_aux, reduce_state=reduce_state, group=group, local=local)
     return Step(StepConfig(fn, options, LossOptions()))
 
 

@@ -18,6 +18,7 @@ from gradsync._autodiff.release import release
 from gradsync._autodiff.scope import Scope, active_scopes
 from gradsync._autodiff.tags import Tags
 from gradsync._binding.handout import handed_out
+from gradsync._blocks.deferred import with_values
 from gradsync._guard.channels import alone
 from gradsync._step.arguments.call import Call, Piece, split_result
 from gradsync._step.arguments.modules import keeping_buffers
@@ -49,6 +50,8 @@ class Forward(NamedTuple):
     gradients: Mapping[tuple[str, str], Mapping[int, Tensor]] = {}
     """What a compiled graph has already computed instead, by row and kind."""
     applied: Sequence[Applied] = ()
+    has_blocks: bool = False
+    """Whether a distributed module was gathered a block at a time."""
 
     @property
     def has_any_collectives(self) -> bool:
@@ -70,6 +73,8 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         with named_range("forward", call.options.call):
             losses, new_state, aux = split_result(call.fn(*args, **kwargs), call.options)
         call.modules.read_buffers()
+        if call.blocks is not None:
+            losses, new_state, aux = with_values((losses, new_state, aux))
         return parse(losses, piece.weight), new_state, aux
 
     if not call.options.differentiates:
@@ -77,6 +82,8 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             scope.level = func_level()
             losses, _, aux = call_fn([])
             tags, applied = scope.state(Tags).produced, applied_modules(scope.state(ModuleCalls), [])
+        if call.modules.is_distributed:
+            call.modules.check_stand_ins(())
         yield Forward(losses.map(_released), None, release(aux), tags, applied=applied)
         return
 
@@ -114,6 +121,8 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     with run.differentiating():
         losses, new_state, aux = run.result
         scope = run.scope
+        if call.modules.is_distributed:
+            call.modules.check_stand_ins(run.leaves())
         if scope.level > 0:
             call.modules.store_buffers()
         yield Forward(
@@ -125,6 +134,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             call.user_collectives() != before,
             run,
             applied=applied_modules(scope.state(ModuleCalls), run.inputs),
+            has_blocks=call.blocks is not None,
         )
 
 

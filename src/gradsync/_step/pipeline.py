@@ -17,6 +17,7 @@ from gradsync._step.compiled.program import run_compiled
 from gradsync._step.forward import run_eagerly
 from gradsync._step.gradients.backward import run_backward
 from gradsync._step.gradients.local import LocalGradients
+from gradsync._step.gradients.sharded import ShardedGradients
 from gradsync._step.gradients.synced import SyncedGradients
 from gradsync._step.gradients.user_collectives import UserCollectives
 from gradsync._step.losses.accumulator import Accumulator, Result
@@ -40,16 +41,18 @@ def run_call(
     gradients: SyncedGradients | LocalGradients | None = None
     with channel.reserved() if channel else contextlib.nullcontext():
         try:
-            call = Call(config, args, kwargs, channel, is_first=last is None)
+            call = Call(config, args, kwargs, channel, is_first=last is None, by_block=True)
             guess = last or call.cache.last_shape
             accumulator = Accumulator(call.state, call.dtype)
             if channel is None:
                 gradients = LocalGradients(call, accumulator)
             else:
-                gradients = SyncedGradients(call, accumulator, channel, guess.kinds if guess else {})
+                kind = ShardedGradients if call.blocks or call.unbuffered else SyncedGradients
+                gradients = kind(call, accumulator, channel, guess.kinds if guess else {})
             collectives = UserCollectives(call)
-            for piece in call.pieces():
-                _run_piece(call, piece, accumulator, gradients, collectives)
+            with call.blocks.running(call.cache.function) if call.blocks else contextlib.nullcontext():
+                for piece in gradients.pieces() if isinstance(gradients, ShardedGradients) else call.pieces():
+                    _run_piece(call, piece, accumulator, gradients, collectives)
             call.replicated.check_rules(accumulator.state)
             result = gradients.finish()
             collectives.check_counts()

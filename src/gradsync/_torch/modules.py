@@ -58,6 +58,12 @@ def posing_as_parameters(tensors: Iterable[Any]) -> Iterator[None]:
             x.__dict__.pop("_is_param", None)
 
 
+def as_parameter(x: Tensor) -> Tensor:
+    """`x`, which from now on passes `isinstance(x, nn.Parameter)`."""
+    x.__dict__["_is_param"] = True
+    return x
+
+
 def only_records_statistics(module: nn.Module) -> bool:
     """Whether `module` is one of torch's norms, whose output never depends on what they write."""
     return isinstance(module, nn.modules.batchnorm._NormBase)

@@ -3,7 +3,7 @@
 The last collective is always an all-reduce whose buffer ends with some scalars and then the checksum.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -41,6 +41,12 @@ class Exchange:
 
         No `flat` is needed if the last all-reduce carries nothing else.
         """
+        return self.finish_later(flat, scalars)()
+
+    def finish_later(
+        self, flat: Tensor | None = None, scalars: Sequence[Scalar] = ()
+    ) -> Callable[[], Tensor]:
+        """Start what `finish` does. The exchange stays open until the result is called."""
         if flat is None:
             _, size, dtype = self._manifest.collectives[-1]
             flat = torch.empty(size, dtype=dtype, device=self._manifest.device)
@@ -48,10 +54,15 @@ class Exchange:
         tail.copy_(vector([*scalars, *self._checksum.numbers], flat.dtype, flat.device))
         summed, slot = tail.split_with_sizes([len(scalars), CHECKSUM_SIZE])
         self._checksum.write(slot)
-        with named_range("all_reduce", self._manifest.call):
-            self._channel.start_all_reduce(flat).wait()
-        self._channel.finish(self._checksum, self._manifest, slot)
-        return summed
+        pending = self._channel.start_all_reduce(flat)
+
+        def finish() -> Tensor:
+            with named_range("all_reduce", self._manifest.call):
+                pending.wait()
+            self._channel.finish(self._checksum, self._manifest, slot)
+            return summed
+
+        return finish
 
 
 def scalars_manifest(

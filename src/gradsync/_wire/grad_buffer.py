@@ -99,10 +99,5 @@ class GradBuffer:
     ) -> list[Tensor]:
         _, inputs, layout, *_ = self.layout.buckets[number]
         slots = layout.views(memory)
-        leaves = list(map(grads.get, inputs))
-        if isinstance(factor, Tensor):  # A piece that counts nothing adds nothing, even if it has a NaN.
-            layout.write(slots, leaves)
-            memory.mul_(factor).masked_fill_(factor == 0, 0)
-        else:
-            layout.write_scaled(memory, slots, leaves, factor)
+        layout.write_scaled(memory, slots, list(map(grads.get, inputs)), factor)
         return slots

@@ -47,9 +47,13 @@ class Layout:
         copy_each([view for view, _ in given], self.encode([leaf for _, leaf in given]))
 
     def write_scaled(
-        self, flat: Tensor, views: list[Tensor], leaves: Sequence[Tensor | None], factor: float
+        self, flat: Tensor, views: list[Tensor], leaves: Sequence[Tensor | None], factor: Tensor | float
     ) -> None:
         """Fill `flat`, whose slots are `views`, with `factor * leaves`."""
+        if isinstance(factor, Tensor):  # A piece that counts nothing adds nothing, even if it has a NaN.
+            self.write(views, leaves)
+            flat.mul_(factor).masked_fill_(factor == 0, 0)
+            return
         are_large = flat.is_cpu and self.dtypes == {flat.dtype} and self.size > _LARGE_LEAF * len(views)
         if factor == 1 or not are_large:
             self.write(views, leaves)

@@ -21,6 +21,8 @@ from gradsync._autodiff.graph import Graph
 from gradsync._autodiff.interrupts import repair_if_interrupted
 from gradsync._errors import UsageError
 
+ONE_BY_ONE = -1
+"""The number of a bucket whose gradients are each wanted as soon as they arrive, even in parts."""
 _get_grad = operator.attrgetter("grad")
 
 
@@ -68,13 +70,13 @@ class Accumulation:
         """
         inputs, graph, delivered = self._inputs, self._graph, set[int]()
 
-        def take(bucket: int) -> None:
-            grads = {index: grad for index in buckets[bucket] if (grad := inputs[index].grad) is not None}
+        def take(bucket: int, only: Sequence[int] = (), *_: object) -> None:
+            grads = {i: grad for i in only or buckets[bucket] if (grad := inputs[i].grad) is not None}
             for index, grad in grads.items():
                 inputs[index].grad = None
                 if grad.layout is not torch.strided:
                     grads[index] = grad.to_dense()
-            if grads and is_sending and bucket in delivered:
+            if grads and is_sending and bucket in delivered and bucket != ONE_BY_ONE:
                 raise UsageError(
                     "An autograd.Function ran a backward pass of its own to a parameter whose gradient had "
                     "already been sent. Leave out `overlap=True`."
@@ -102,6 +104,10 @@ class Accumulation:
                 retain = retain or graph.has_older_nodes()
             elif len(buckets) > 1:
                 self._take_when_complete(buckets, take, stack)
+            for index in buckets.get(ONE_BY_ONE, ()):
+                if (leaf := inputs[index]).requires_grad:  # It is a stand-in, and none of the user's tensors.
+                    callback = functools.partial(take, ONE_BY_ONE, [index])
+                    stack.callback(leaf.register_post_accumulate_grad_hook(callback).remove)
             if roots and targets:
                 with backward_settings(roots[0]):
                     chosen = None if graph.has_reentrant_checkpoint else targets
@@ -132,6 +138,8 @@ class Accumulation:
 
         stack.callback(learn)
         for bucket, members in buckets.items():
+            if bucket == ONE_BY_ONE:
+                continue
             awaited = {index for index in members if id(self._inputs[index]) in nodes}
             if len(awaited) < len(members) and classes:
                 continue  # A Function may hide the others.

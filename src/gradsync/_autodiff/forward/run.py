@@ -181,6 +181,10 @@ class ForwardRun:
             if graph.has_reentrant_checkpoint:
                 scope.state(Tags).hide_gates()
 
+    def leaves(self) -> list[Tensor]:
+        """The leaves that the differentiated losses depend on."""
+        return self._graph.leaves()
+
     @contextlib.contextmanager
     def differentiating(self) -> Iterator[None]:
         """Enclose the backward passes, with the checks of custom Functions. The scope ends with them."""

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 from gradsync._autodiff.scope import is_differentiated
+from gradsync._blocks.gatherer import Gatherer
 from gradsync._collectives.data import refuse_padding
 from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
+from gradsync._guard.channels import channel_of
 from gradsync._recent import keep_recent
+from gradsync._step.arguments.distributed import gather_modules
+from gradsync._step.arguments.local import local_leaves
 from gradsync._step.arguments.modules import CallModules, modules_in
 from gradsync._step.arguments.options import Options, StepConfig
 from gradsync._step.losses.parse import Kinds
@@ -25,6 +29,7 @@ from gradsync._step.state.replicated import Replicated
 from gradsync._step.state.transfer import StateLayout
 from gradsync._torch.clones import clone_each
 from gradsync._transport.world import default_device
+from gradsync._tree.distributed import sharding_of
 from gradsync._tree.modules import Parameters, flatten_parameters
 from gradsync._tree.objects import copy_batch
 from gradsync._tree.scalars import Scalar, on_host
@@ -65,6 +70,11 @@ class Call:
     are distributed. A module among the parameters stands for its trainable parameters.
     """
 
+    blocks: Gatherer | None = None
+    """What gathers the blocks of the distributed modules, if they go a block at a time."""
+    unbuffered: frozenset[int] = frozenset()
+    """The inputs whose gradients stay out of the buffer: those of blocks, and the local ones."""
+
     def __init__(
         self,
         config: StepConfig,
@@ -72,7 +82,9 @@ class Call:
         kwargs: dict[str, Any],
         channel: Channel | None = None,
         is_first: bool = True,
+        by_block: bool = False,
     ) -> None:
+        """With `by_block` the caller can run distributed modules a block at a time, in `blocks.running`."""
         self.fn, self.options, self.loss_options = config
         if self.options.differentiates and torch.is_inference_mode_enabled():
             raise UsageError(
@@ -95,7 +107,6 @@ class Call:
         self.structure = self._tree.structure
         self.modules = CallModules(
             [*self._tree.modules, *modules_in(others)],
-            self.options.call,
             needs_substitution=self.options.engine == "func" or is_differentiated(),
         )
         if is_first:
@@ -104,8 +115,9 @@ class Call:
         self.originals: list[Tensor] = [self._tree.leaves[index] for index in self.params.inexact]
         """The inputs as they were given."""
         self.inputs = self.originals
-        if self.params.is_distributed or holds_distributed([*others.values()]):
-            self._gather()
+        is_distributed = self.params.is_distributed or self.modules.is_distributed
+        if is_distributed or self.options.local_globs or holds_distributed([*others.values()]):
+            self._gather(by_block)
         self.owned = _among_inputs(self.params, self._tree.owned)
         """The inputs that are modules' parameters."""
         if self.options.differentiates and not self.inputs:
@@ -125,14 +137,25 @@ class Call:
             self.state, self.options.has_state, self.modules, self.originals, self.options.state_rules
         )
 
-    def _gather(self) -> None:
-        """Make the distributed leaves of all arguments whole."""
+    def _gather(self, by_block: bool) -> None:
+        """Make the distributed leaves of all arguments whole, but for the local ones and those of blocks."""
+        options, local = self.options, set[int]()
+        if options.local_globs:
+            trees = [self._tree.structure.unflatten(self._tree.leaves), *self._given.values()]
+            has_peers = options.sync and channel_of(options.group).size > 1
+            local = local_leaves(options.local_globs, trees, self.modules.passed, has_peers)
         if holds_distributed(list(self._given.values())):
-            self._given = gather_tree(self._given, self.options.call)
+            self._given = gather_tree(self._given, options.call, kept=local)
             self._tree = self._parameters()
+        if self.modules.is_distributed:
+            self.blocks = gather_modules(self.modules, self.originals, self.params, local, options, by_block)
         leaves = [self.modules.whole.get(id(x), x) for x in self._tree.leaves]
         self.inputs = [leaves[index] for index in self.params.inexact]
-        if not self.options.sync:  # This rank's own gradient is whole.
+        if options.sync:
+            specs = enumerate(zip(self.originals, self.params.input_specs, strict=True))
+            own = [index for index, (x, spec) in specs if id(x) in local and sharding_of(spec.placement)]
+            self.unbuffered = frozenset([*own, *(self.blocks.units.unit_of if self.blocks else ())])
+        else:  # This rank's own gradient is whole.
             self.params = signature_of(leaves, self.structure, "the parameters")
 
     def as_scalar(self, scalar: Scalar) -> Scalar:
@@ -149,11 +172,19 @@ class Call:
 
     def plan(self, kinds: Kinds, state: StateLayout | None = None, wire: WireOptions | None = None) -> Plan:
         """The plan for these losses. A call that sends nothing needs no `wire`."""
-        key, plans = (tuple(kinds.items()), state, wire), self.cache.plans
+        key, plans = (tuple(kinds.items()), state, wire, self.unbuffered), self.cache.plans
         if (plan := plans.get(key)) is None:
             wire, function = wire or _NO_WIRE, self.cache.function
             plan = make_plan(
-                self.options, self.bound, kinds, state, wire, self.dtype, self.optional, function
+                self.options,
+                self.bound,
+                kinds,
+                state,
+                wire,
+                self.dtype,
+                self.optional,
+                function,
+                self.unbuffered,
             )
             keep_recent(plans, key, plan, 32)
         return plan

@@ -1,13 +1,14 @@
 """The modules among a call's arguments.
 
 Under plain autograd `fn` runs a module as it is, and its own parameters are differentiated. That does not
-work under torch.func, inside another transform, or for distributed parameters. There the call *substitutes*:
-other tensors stand in the module's tables until the backward passes have ended.
+work under torch.func or inside another transform. There the call *substitutes*: other tensors stand in the
+module's tables until the backward passes have ended. A distributed parameter always has such a stand-in,
+which under plain autograd is differentiated as if it were the module's own.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import optree
@@ -19,15 +20,16 @@ from gradsync._autodiff.recompute.checkpoint import Restore, surroundings
 from gradsync._autodiff.scope import Scope
 from gradsync._binding.binding import Binding, check_kinds
 from gradsync._binding.substitution import ModuleCall, StatefulCall
-from gradsync._collectives.shards import gather_tree
+from gradsync._blocks.deferred import write_error
 from gradsync._context import Setting
-from gradsync._errors import UsageError
+from gradsync._errors import UsageError, listing
+from gradsync._torch.autograd import tensor_hooks, write_counts
 from gradsync._torch.clones import clone_each
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.modules import BUFFERS, named_tensors, posing_as_parameters
-from gradsync._tree.distributed import has_distributed, is_distributed
+from gradsync._tree.distributed import has_distributed
 from gradsync._tree.modules import PassedModule, modules_among
-from gradsync._tree.structure import NAMESPACE, flatten, join
+from gradsync._tree.structure import NAMESPACE, flatten
 
 
 def modules_in(arguments: Mapping[int | str, Any]) -> list[PassedModule]:
@@ -46,32 +48,65 @@ def modules_in(arguments: Mapping[int | str, Any]) -> list[PassedModule]:
 class CallModules:
     """The modules that a call was given. One that was given twice counts once."""
 
-    def __init__(self, passed: Sequence[PassedModule], call: str, needs_substitution: bool) -> None:
+    def __init__(self, passed: Sequence[PassedModule], needs_substitution: bool) -> None:
         self.passed = list({id(x.module): x for x in reversed(passed)}.values())[::-1]
         self.parameters = [x for module in self.passed for x in module.parameters.values()]
         self.buffers = [module.buffers for module in self.passed]
         """Each module's buffers, as the latest run of fn left them."""
+        self.is_distributed = has_distributed(self.parameters)
         self.whole: dict[int, Tensor] = {}
-        """For each distributed parameter, by its id, the gathered tensor."""
-        if has_distributed(self.parameters):
-            self.whole = self._gathered(call)
-        self.is_substituted = bool(self.passed) and (needs_substitution or bool(self.whole))
+        """For each distributed parameter, by its id, the tensor that fn sees."""
+        self.is_substituted = bool(self.passed) and needs_substitution
 
     def __bool__(self) -> bool:
         return bool(self.passed)
 
     def check(self) -> None:
         for passed in self.passed:
-            check_kinds(passed.module, self.is_substituted)
+            check_kinds(passed.module, self.is_substituted or self._is_distributed(passed))
+
+    def stand_in(self, whole: dict[int, Tensor], inputs: Container[int]) -> None:
+        """Have fn see `whole` for the distributed parameters. `inputs` has the ids of the differentiated."""
+        self.whole = whole
+        for x in self.parameters:
+            if id(x) in whole and id(x) in inputs and not self.is_substituted:
+                leaf = whole[id(x)].requires_grad_()
+                for hook in tensor_hooks(x):
+                    leaf.register_hook(hook)
+        self._writes = write_counts(list(whole.values()))
+
+    def check_stand_ins(self, leaves: Sequence[Tensor]) -> None:
+        """Raise if fn wrote to a stand-in, or if a distributed parameter is among its graph's `leaves`."""
+        counts = zip(self.whole, write_counts(list(self.whole.values())), self._writes, strict=True)
+        if written := {key for key, now, before in counts if now != before}:
+            raise write_error(self._names(written)[0])
+        if direct := self.whole.keys() & map(id, leaves):
+            raise UsageError(
+                f"The loss uses the shards of {listing(self._names(direct))}, through a reference from "
+                "outside the call, so that part of the gradient would be lost. Read the parameter from the "
+                "module that fn is given."
+            )
+
+    def _names(self, ids: Container[int]) -> list[str]:
+        return [name for passed in self.passed for name, x in passed.parameters.items() if id(x) in ids]
+
+    def _is_distributed(self, passed: PassedModule) -> bool:
+        return self.is_distributed and has_distributed(list(passed.parameters.values()))
 
     def enter(self, scope: Scope, originals: Sequence[Tensor], tracked: Sequence[Tensor]) -> None:
         """Make the modules ready for a run of fn, in which `tracked` stand for `originals`."""
         if self.is_substituted:
             stand_ins = self.whole | dict(zip(map(id, originals), tracked, strict=True))
             for passed in self.passed:
-                _substitute(passed, stand_ins, scope)
-        elif any(self.buffers):
-            snapshots = [_Buffers(passed.module).snapshot for passed in self.passed if passed.buffers]
+                params = _substitute(passed, stand_ins, scope)
+                scope.state(ModuleCalls).runs.append(ModuleRun(passed.module, params, passed.parameters, {}))
+        elif self.is_distributed or any(self.buffers):
+            snapshots = []
+            for passed in self.passed:
+                if self._is_distributed(passed):
+                    _substitute(passed, self.whole, scope)
+                elif passed.buffers:
+                    snapshots.append(_Buffers(passed.module).snapshot)
             scope.exits.enter_context(Setting(surroundings, (*surroundings.get(), *snapshots)))
 
     @contextlib.contextmanager
@@ -81,6 +116,17 @@ class CallModules:
         with scope.exits:
             if self.is_substituted:
                 self.enter(scope, originals, tracked)
+            yield
+
+    @contextlib.contextmanager
+    def made_whole(self) -> Iterator[None]:
+        """Inside it the modules have plain parameters, for another call that runs on this rank alone."""
+        scope = Scope()
+        own = {id(x): x for x in self.parameters}
+        whole = {key: nn.Parameter(x.detach(), own[key].requires_grad) for key, x in self.whole.items()}
+        with scope.exits:
+            for passed in filter(self._is_distributed, self.passed):
+                _substitute(passed, whole, scope)
             yield
 
     def read_buffers(self) -> None:
@@ -99,13 +145,6 @@ class CallModules:
                     own.data = new.detach()
         self.buffers = [module.buffers for module in self.passed]
 
-    def _gathered(self, call: str) -> dict[int, Tensor]:
-        shards = [
-            {join(x.path, name): p for name, p in x.parameters.items() if is_distributed(p)}
-            for x in self.passed
-        ]
-        return dict(zip(map(id, flatten(shards)[0]), flatten(gather_tree(shards, call))[0], strict=True))
-
 
 class _Buffers:
     """Lets `gs.checkpoint` recompute with the buffers that a module had at the first run."""
@@ -121,18 +160,18 @@ class _Buffers:
         return ModuleCall(self._binding, {}, None).snapshot()
 
 
-def _substitute(passed: PassedModule, stand_ins: Mapping[int, Tensor], scope: Scope) -> None:
+def _substitute(passed: PassedModule, stand_ins: Mapping[int, Tensor], scope: Scope) -> dict[str, Tensor]:
     binding = Binding(passed.module)
     params = {name: stand_ins[id(x)] for name, x in passed.parameters.items() if id(x) in stand_ins}
     call = ModuleCall(binding, params, None)
     if func_level():  # It refuses a write to a tensor from outside.
         copies = dict(zip(passed.buffers, clone_each(list(passed.buffers.values())), strict=True))
         call = StatefulCall(binding, params, None, passed.buffers, copies)
-    scope.state(ModuleCalls).runs.append(ModuleRun(passed.module, params, passed.parameters, {}))
     scope.exits.callback(binding.unwrap_attributes)
     scope.exits.callback(binding.drop_aliases)
     scope.exits.enter_context(call.running(is_whole=True))
     scope.exits.enter_context(posing_as_parameters(call.unflagged_parameters()))
+    return params
 
 
 @contextlib.contextmanager

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from gradsync._errors import UsageError, listing
+from gradsync._step.arguments.local import checked_globs
 from gradsync._step.arguments.loss_options import LossOptions, checked_constant
 from gradsync._step.state.rules import Rules, checked_rules
 from gradsync._transport.world import Group
@@ -43,10 +44,12 @@ class Options:
     overlap: bool = False
     engine: EngineChoice = "auto"
     compile: bool = False
+    local: str | Sequence[str] | None = None
     per_loss: bool = False
     """Whether each loss's gradient is a row of its own, as in a Jacobian."""
     scale: Scalar = field(init=False)
     state_rules: Rules = field(init=False)
+    local_globs: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -58,6 +61,7 @@ class Options:
             raise UsageError(f"loss_scale is {scale}. Give a positive number or a gs.LossScale.")
         object.__setattr__(self, "scale", scale)
         object.__setattr__(self, "state_rules", checked_rules(self.reduce_state))
+        object.__setattr__(self, "local_globs", checked_globs(self.local))
 
     @property
     def differentiates(self) -> bool:
@@ -67,7 +71,7 @@ class Options:
     def cache_key(self) -> Hashable:
         """All that a plan depends on. The loss scale and the group are inputs of each call."""
         flags = self.has_aux, self.has_state, self.sync, self.overlap, self.compile, self.per_loss
-        return self.call, self.argnums, flags, self.unused, self.wire_dtype, self.engine
+        return self.call, self.argnums, flags, self.unused, self.wire_dtype, self.engine, self.local_globs
 
 
 class StepConfig(NamedTuple):

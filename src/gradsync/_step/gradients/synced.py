@@ -64,7 +64,7 @@ class SyncedGradients:
     def weigh(self, forward: Forward, piece: Piece) -> Weighting:
         """Find the plan after a forward pass, and settle with the peers what its backward passes need."""
         self._guess_plan()
-        if piece.is_last or forward.has_any_collectives:
+        if piece.is_last or forward.has_any_collectives or forward.has_blocks:
             self._agree_on_plan(sends_counts=needs_global_counts(self._plan, forward, piece))
         plan, self._is_plan_final = self._plan, piece.is_last
         if forward.run is not None:
@@ -108,7 +108,8 @@ class SyncedGradients:
         tags = call.cache.tags
         tags |= accumulator.tags
         flags = plan.scalars.pack_tags(tags, call.loss_options.stopped_by(accumulator.totals))
-        summed = self._reduction.finish([*plan.scalars.pack(own, accumulator.rowless, buffer.used), *flags])
+        used = self._used_inputs(buffer)
+        summed = self._reduction.finish([*plan.scalars.pack(own, accumulator.rowless, used), *flags])
         if self._channel.size == 1:
             accumulator.check_rows()
         else:
@@ -117,17 +118,28 @@ class SyncedGradients:
         totals, counts, senders = plan.scalars.unpack(summed)
         counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.
         values = mean_values(plan.kinds, totals, counts, call.dtype, self._wire.device)
-        rows = {}
-        for row, kind in plan.divisors.items():
-            for total in buffer.sums(row):
-                average(total, counts[kind] / self._predivisor, call.scale, in_place=True)
-            rows[row] = buffer.gradients(row)
-        for row, index in plan.scalars.unused(summed, buffer.used):
+        rows = self._rows(buffer, counts)
+        for row, index in plan.scalars.unused(summed, used):
             del rows[row][index]
         state = self._state and call.replicated.receive(
             self._state, buffer.flat[plan.layout.state_span], senders
         )
         return Result(plan.kinds, values, rows, state, senders, plan.scalars.missing_tags(summed, tags))
+
+    def _used_inputs(self, buffer: GradBuffer) -> Mapping[str, set[int]]:
+        return buffer.used
+
+    def _rows(self, buffer: GradBuffer, counts: Mapping[str, Scalar]) -> dict[str, dict[int, Tensor]]:
+        """The gradients, from the summed buffer and the global counts."""
+        rows = {}
+        for row, kind in self._plan.divisors.items():
+            for total in buffer.sums(row):
+                average(total, counts[kind] / self._predivisor, self._call.scale, in_place=True)
+            rows[row] = buffer.gradients(row)
+        return rows
+
+    def _replicated_values(self) -> ReplicatedValues:
+        return _replicated_values(self._call, self._accumulator)
 
     def _guess_plan(self) -> None:
         """Take the plan for the state and the losses so far, with each `None` as it was in the last call."""
@@ -185,7 +197,7 @@ class SyncedGradients:
             buffer.scale(average(self._channel.size, totals.get(first, 1)))
             for kind in list(self._buffers)[1:]:
                 buffer.absorb(self._buffers.pop(kind), average(self._channel.size, totals[kind]))
-        return Reduction(buffer, self._channel, _replicated_values(self._call, self._accumulator))
+        return Reduction(buffer, self._channel, self._replicated_values())
 
 
 def _replicated_values(call: Call, accumulator: Accumulator) -> ReplicatedValues:

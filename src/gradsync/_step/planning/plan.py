@@ -47,6 +47,8 @@ class Plan(NamedTuple):
     """The passes, for when each kind's gradient must stay apart until its count is known."""
     divisors: dict[str, str]
     """For each row, the kind by whose count its sum over the ranks is divided."""
+    unbuffered: dict[str, list[int]]
+    """For each row, its inputs that stay out of the buffer."""
     scalars: TailScalars
     layout: BufferLayout
     counts_manifest: Manifest
@@ -62,6 +64,7 @@ def make_plan(
     dtype: torch.dtype,
     optional: Container[int],
     function: str,
+    unbuffered: Container[int] = (),
 ) -> Plan:
     """`optional` has the inputs whose gradient is `None` if no rank used them."""
     loss_options = bound.options
@@ -95,6 +98,7 @@ def make_plan(
         tail = tail._replace(
             state=state.size, dtype=widest_real([dtype, state.dtype]), fields={**tail.fields, **state.leaves}
         )
+    buffered = {row: [i for i in inputs if i not in unbuffered] for row, inputs in rows.items()}
     merged = passes(are_merged=combines_counts)
     return Plan(
         kinds=dict(kinds),
@@ -103,8 +107,9 @@ def make_plan(
         passes=merged,
         passes_by_count=passes(are_merged=False),
         divisors={planned.row: planned.kind for planned in merged},
+        unbuffered={row: [i for i in inputs if i in unbuffered] for row, inputs in rows.items()},
         scalars=scalars,
-        layout=BufferLayout(bound.params, rows, tail, wire),
+        layout=BufferLayout(bound.params, buffered, tail, wire),
         counts_manifest=scalars_manifest(
             wire.call, {}, tail.loss_kinds, scalars.counts_size, dtype, wire.device
         ),

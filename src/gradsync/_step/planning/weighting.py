@@ -94,6 +94,8 @@ def overlap_obstacle(plan: Plan, forward: Forward, piece: Piece) -> str | None:
     """Why no bucket can leave during this piece's backward pass, or `None` if they can."""
     if forward.is_compiled:
         return "a compiled graph gives all its gradients at once"
+    if forward.has_blocks:
+        return "the blocks' gradients leave during the backward pass in any case"
     if forward.has_any_collectives:
         return "the loss has collectives of its own"
     if plan.combines_counts and piece.number is not None:

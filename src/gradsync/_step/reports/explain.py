@@ -1,14 +1,17 @@
 """Telling what a step will do."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from gradsync._autodiff.backward.accumulation import ONE_BY_ONE
 from gradsync._guard.channels import channel_of
 from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.distributed import describe_gathering
 from gradsync._step.arguments.options import StepConfig
 from gradsync._step.forward import dry_run
 from gradsync._step.gradients.backward import eager_passes, run_backward
@@ -56,21 +59,29 @@ class _Reached:
 
     is_sending = False
 
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, call: Call) -> None:
         self.inputs: dict[str, set[int]] = collections.defaultdict(set)
-        self._all = range(inputs)
+        others = [index for index in range(len(call.inputs)) if index not in call.unbuffered]
+        self._buckets = {0: others, ONE_BY_ONE: sorted(call.unbuffered)} if call.unbuffered else {0: others}
 
     def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
-        return {0: self._all}
+        return self._buckets
 
     def add(self, row: str, kind: str, is_final: bool, bucket: int, grads: Mapping[int, Tensor]) -> None:
         self.inputs[row].update(grads)
 
 
 def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
-    call, options = Call(config, args, kwargs), config.options
-    by_loss = Call(config._replace(options=dataclasses.replace(options, per_loss=True)), args, kwargs)
-    accumulator, sink = Accumulator(call.state, call.dtype), _Reached(len(call.inputs))
+    call = Call(config, args, kwargs, by_block=True)
+    per_loss = config._replace(options=dataclasses.replace(config.options, per_loss=True))
+    by_loss = Call(per_loss, args, kwargs, by_block=True)
+    with call.blocks.running(None) if call.blocks else contextlib.nullcontext():
+        return _explain(call, by_loss)
+
+
+def _explain(call: Call, by_loss: Call) -> Explanation:
+    options = call.options
+    accumulator, sink = Accumulator(call.state, call.dtype), _Reached(call)
     passes, short_passes, count_exchanges, obstacle = 0, 0, 0, None
     has_peers = options.sync and channel_of(options.group).size > 1
     for piece in call.pieces():
@@ -104,11 +115,13 @@ def explain(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         notes.append(f"Engine: {history.engine}" + (f", since {history.reason}" if history.reason else ""))
     size, traffic = _traffic(call, accumulator, count_exchanges) if options.sync else (0, "0 all-reduces")
     notes.append(f"On the wire: {size:,} bytes in {traffic}")
+    if call.modules.is_distributed:
+        notes.append(f"Distributed modules: {describe_gathering(call.modules, options, call.blocks)}")
     if options.overlap and options.sync:
         notes.append(
             f"Overlap: none, since {obstacle}" if obstacle else "Overlap: during the last backward pass"
         )
-    title = f"{options.call}({getattr(config.fn, '__name__', 'fn')})"
+    title = f"{options.call}({getattr(call.fn, '__name__', 'fn')})"
     rows = [
         _row(call, name, kind, accumulator.tags, reached, paths) for name, kind in accumulator.kinds.items()
     ]
@@ -151,6 +164,11 @@ def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int) -> tupl
     if plan.combines_counts and (call.batches or call.options.compile):
         count_exchanges += 1
     collectives += plan.counts_manifest.collectives * count_exchanges
+    if call.blocks is not None:
+        sent = [{call.blocks.units.unit_of.get(index) for index in row} for row in plan.unbuffered.values()]
+        sizes = [call.blocks.units.all[n].scatter.size for row in sent for n in row if n is not None]
+        dtype = wire.wire_dtype or call.dtype
+        collectives += tuple(("reduce_scatter", size, dtype) for size in sizes) * accumulator.pieces
     tally = collections.Counter(operation.replace("_", "-") for operation, _, _ in collectives)
     words = [f"{count} {name}" if count == 1 else f"{count} {name}s" for name, count in sorted(tally.items())]
     return sum(size * dtype.itemsize for _, size, dtype in collectives), " and ".join(words)

@@ -83,13 +83,19 @@ def _verify(config: StepConfig, args: tuple[Any, ...]) -> Verification:
     channel = channel_of(options.group)
     rows = Rows(args[-1], "gs.verify needs the whole batch as its last argument, as `gs.shard` takes it.")
     whole_args = gather_tree(args, "gs.verify") if holds_distributed(args) else args
-    given = Call(config, whole_args, {})
+    given = Call(config._replace(options=dataclasses.replace(options, local=None)), whole_args, {})
     device = given.params.device or default_device()
     shard, _ = rows.part(channel.rank, channel.size)
     with keeping_generators(device), keeping_buffers(given.modules):
         call, _, result, _ = run_call(config, copy_batch((*args[:-1], shard)), {})
     sharded = gather_tree(_measured(result, call), "gs.verify")
-    with keeping_generators(device), keeping_buffers(given.modules), alone(), _PrecisionProbe() as probe:
+    with (
+        keeping_generators(device),
+        keeping_buffers(given.modules),
+        given.modules.made_whole(),
+        alone(),
+        _PrecisionProbe() as probe,
+    ):
         before = generator_states(device)
         call, _, result, _ = run_call(eager, copy_batch(whole_args), {})
         is_random = not all(map(torch.equal, before, generator_states(device)))

@@ -1,0 +1,1 @@
+"""Running a distributed module a block at a time. `gatherer.py` explains how."""
