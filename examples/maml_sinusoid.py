@@ -26,12 +26,12 @@ def initial_layers():
     ]
 
 
-def draw_tasks(count, queries):
+def draw_tasks(count, shots, queries):
     """For each of `count` sine waves, the points to adapt on and the points to be scored on."""
     amplitude, phase = 0.1 + 4.9 * torch.rand(count, 1, 1), math.pi * torch.rand(count, 1, 1)
-    x = 10 * torch.rand(count, SHOTS + queries, 1) - 5
+    x = 10 * torch.rand(count, shots + queries, 1) - 5
     y = amplitude * torch.sin(x - phase)
-    return (x[:, :SHOTS], y[:, :SHOTS]), (x[:, SHOTS:], y[:, SHOTS:])
+    return (x[:, :shots], y[:, :shots]), (x[:, shots:], y[:, shots:])
 
 
 def error(layers, points):
@@ -54,7 +54,7 @@ def adapted_errors(layers, tasks, inner, steps):
     return torch.vmap(one_task)(*tasks)
 
 
-def meta_train(inner, steps):
+def meta_train(inner, steps, shots):
     def meta_loss(layers, tasks):
         errors = adapted_errors(layers, tasks, inner, steps=1)
         return gs.Mean(errors.sum(), len(errors))
@@ -63,7 +63,7 @@ def meta_train(inner, steps):
     opt = gs.optimizer(torch.optim.Adam, lr=1e-3, fused=True)
     opt_state = opt.init(layers)
     for _ in range(steps):
-        grads = meta_grad(layers, gs.shard(draw_tasks(TASKS, SHOTS)))
+        grads = meta_grad(layers, gs.shard(draw_tasks(TASKS, shots, shots)))
         layers, opt_state = opt.step(layers, grads, opt_state, donate=True)
     return layers
 
@@ -72,11 +72,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=70_000)
     parser.add_argument("--inner-rate", type=float, default=1e-3)
+    parser.add_argument("--train-shots", type=int, default=SHOTS)
     parser.add_argument("--seed", type=int, default=0)
     args, world = parser.parse_args(), gs.init(device="cpu")
     torch.manual_seed(args.seed)  # Every rank draws the same tasks, and takes its share.
-    inner, tasks = gs.optimizer(torch.optim.SGD, lr=args.inner_rate), draw_tasks(TEST_TASKS, 100)
-    layers = meta_train(inner, args.steps)
+    inner, tasks = gs.optimizer(torch.optim.SGD, lr=args.inner_rate), draw_tasks(TEST_TASKS, SHOTS, 100)
+    layers = meta_train(inner, args.steps, args.train_shots)
     if world.is_main:
         print("steps  error  95% interval")
         for steps in TEST_STEPS:

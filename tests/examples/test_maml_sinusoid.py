@@ -12,7 +12,7 @@ from examples import maml_sinusoid as maml
 
 def test_the_meta_gradient_is_that_of_an_update_written_by_hand():
     layers = optree.tree_map(lambda x: torch.randn_like(x).double() / 3, maml.initial_layers())
-    tasks = optree.tree_map(torch.Tensor.double, maml.draw_tasks(3, 4))
+    tasks = optree.tree_map(torch.Tensor.double, maml.draw_tasks(3, 5, 4))
     inner = gs.optimizer(torch.optim.SGD, lr=0.01)
     found = gs.grad(lambda layers: maml.adapted_errors(layers, tasks, inner, 2).sum())(layers)
 
