@@ -7,6 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradsync._guard.checksum import CHECKSUM_SIZE
+
 every_mesh = pytest.mark.parametrize("shape", [(1,), (2,), (3,), (4,), (2, 2)], ids=str)
 
 
@@ -49,4 +51,4 @@ class Traffic(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
     def is_one_small_all_reduce(self):
-        return [name for name, _ in self.sent] == ["allreduce_"] and self.sent[0][1] < 100
+        return [name for name, _ in self.sent] == ["allreduce_"] and self.sent[0][1] < CHECKSUM_SIZE + 13
