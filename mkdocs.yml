@@ -21,7 +21,6 @@ nav:
       - notebooks.md
   - Running:
       - launching.md
-      - staying-in-step.md
       - saving.md
       - sharding.md
       - compile.md
