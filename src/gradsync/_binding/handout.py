@@ -115,7 +115,7 @@ class Handout:
         self._writes = {}
         self.check_unchanged(parameters, None)
         name, copy = next(iter(() if self._was_shared else self._copies.items()), ("", None))
-        (earlier, writes), self._was_shared = self._assigned, False
+        (earlier, writes), self._was_shared, self._copies = self._assigned, False, {}
         self._assigned = copy, write_count(parameters[name]) if copy else 0
         if (
             copy is None
