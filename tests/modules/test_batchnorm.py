@@ -472,11 +472,9 @@ def test_verify_overlap_and_a_pass_that_only_gathers_statistics(ranks):
     assert_exact(ranks(2, work)[0], plain_step(model, x)[2])
 
 
-def test_compiling_is_refused_and_so_are_unequal_numbers_of_pieces(ranks):
+def test_unequal_numbers_of_pieces_are_refused(ranks):
     def work(world):
         x = randn(4, 3)
-        with refused("gs.sync_batchnorm", "compile=False"):
-            synced_steps(network(), [x], compile=True)
         with pytest.raises(gs.MismatchError, match=r"Microbatches.*pieces"):
             synced_steps(network(), [gs.Microbatches([x] * (1 + world.rank))])
 

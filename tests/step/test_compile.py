@@ -233,8 +233,8 @@ def test_derivatives_written_by_hand(graphs):
     ("fn", "reason"),
     [
         (lambda w: w * 2 if w > 0 else w, "ata-dependent"),
-        (gs.all_sum, "gs.all_sum"),
-        (gs.grad(torch.sin, sync=False), "torch.func.grad"),
+        (lambda w: gs.all_to_all(w[None]), "gs.all_to_all"),
+        (gs.grad(torch.sin, sync=False, unused="none"), "nested transform"),
     ],
 )
 def test_what_cannot_be_compiled_says_why(graphs, fn, reason):

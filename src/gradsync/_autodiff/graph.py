@@ -72,11 +72,6 @@ def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
 
 
-def is_foreign_function(node: Node) -> bool:
-    """Whether `node` stands for an `autograd.Function` other than a tag's gate."""
-    return is_function(node) and not node.name().startswith("_Gated")
-
-
 def user_function_name(node: Node) -> str | None:
     """The class of `node`, if it stands for an `autograd.Function` that is not gradsync's own."""
     return _user_function_name(node.name()) if is_function(node) else None

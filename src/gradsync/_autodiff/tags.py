@@ -145,6 +145,12 @@ def passes_no_gradient(node: Node) -> bool:
     return isinstance(gate, _Gate) and gate.passes_no_gradient
 
 
+def tag_of(node: Node) -> str | None:
+    """The tag whose gate `node` is, if it is one."""
+    gate = getattr(node, "gate", None)
+    return gate.name if isinstance(gate, _Gate) else None
+
+
 class _Gated(torch.autograd.Function):
     generate_vmap_rule = True
 

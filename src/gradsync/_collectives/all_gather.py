@@ -10,10 +10,12 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.tracing import tracing
+from gradsync._collectives import in_graph
 from gradsync._collectives.named_leaves import NamedLeaves
 from gradsync._errors import UsageError
 from gradsync._torch.transforms import OutsideTransforms
-from gradsync._transport.world import Group
+from gradsync._transport.world import Group, job_size
 from gradsync._tree.leaves import name_leaf
 from gradsync._tree.structure import Tree, flatten
 from gradsync._wire.gather import gather_rows
@@ -41,6 +43,8 @@ def all_gather(tree: Tree, *, pad: float | None = None, group: Group = None) -> 
         assert len(everyone["tokens"]) == len(everyone["texts"]) == 2 * gs.init().size
         ```
     """
+    if in_graph.is_in_graph() and group is None and pad is None:
+        return in_graph.of_tree("gs.all_gather", tree)
     if pad is not None and not isinstance(pad, numbers.Real):
         raise UsageError(
             f"gs.all_gather got pad={pad!r}. Give one number, such as the id of the padding token."
@@ -48,6 +52,10 @@ def all_gather(tree: Tree, *, pad: float | None = None, group: Group = None) -> 
     leaves = NamedLeaves(tree, "gs.all_gather", group, _is_plain_rows)
     lists = {path: leaf for path, leaf in leaves.given.items() if isinstance(leaf, list | tuple)}
     rows = {path: _as_rows(leaf, path) for path, leaf in leaves.given.items() if leaf is not None}
+    if lists or pad is not None:
+        in_graph.check_compilable("gs.all_gather with `pad` or with lists", group)
+    if tracing.is_trial:  # It runs on this rank alone, and the loss may index by rank.
+        rows = {path: torch.cat([x] * job_size()) for path, x in rows.items()}
     handshake_fields = [
         (f"the kind of {name_leaf(path, 'the tree')}", "a list of plain values") for path in lists
     ]
@@ -57,6 +65,9 @@ def all_gather(tree: Tree, *, pad: float | None = None, group: Group = None) -> 
         rows, functools.partial(gather_rows, pad=pad), tuple(handshake_fields)
     )
     return leaves.rebuild(gathered | {path: type(x)(_unpickled(gathered[path])) for path, x in lists.items()})
+
+
+in_graph.FUNCTIONS["gs.all_gather"] = all_gather
 
 
 def gather_values(value: Any, group: Group, call: str) -> list[Any]:

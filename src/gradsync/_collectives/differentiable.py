@@ -17,6 +17,7 @@ from gradsync._autodiff.collective_log import is_logging, send_once
 from gradsync._autodiff.recompute.side_chains import open_chains
 from gradsync._autodiff.scope import Scope, active_scopes
 from gradsync._autodiff.tracing import tracing
+from gradsync._collectives.in_graph import Staged
 from gradsync._collectives.place import in_backward_pass, in_forward_code, in_piece, transpose_of
 from gradsync._errors import UsageError
 from gradsync._torch.autograd import is_in_function_forward
@@ -31,12 +32,6 @@ CONSTANTS = "(the counts)"
 
 _Place: TypeAlias = Callable[[Collective, Sequence[Scope]], Collective]
 _Kind: TypeAlias = tuple[torch.Size, torch.dtype, torch.device]
-
-
-def reject_compilation(call: str) -> None:
-    """Raise where a collective cannot run."""
-    if tracing.is_trial or tracing.is_active:
-        raise UsageError(f"{call} cannot be compiled. Call it outside fn, or use `compile=False`.")
 
 
 def run_collective(
@@ -104,6 +99,9 @@ def _send(
 
     def send() -> Reply:
         described = place(collective, scopes)
+        if tracing.is_active:
+            with OutsideTransforms():
+                return Staged.of(operation)(described, [value_of(x, collective.call) for x in tensors], flags)
         with collective.channel.synced_call(), OutsideTransforms():
             reply = operation(described, [value_of(x, collective.call) for x in tensors], flags)
         return reply._replace(vjp=transpose_of(collective.channel.calls, reply.vjp))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsync._collectives.differentiable import CONSTANTS, reject_compilation, run_collective
+from gradsync._collectives.differentiable import CONSTANTS, run_collective
+from gradsync._collectives.in_graph import check_compilable
 from gradsync._errors import UsageError
 from gradsync._guard.channels import channel_of
 from gradsync._transport.world import Group, default_device
@@ -24,7 +25,7 @@ class NamedLeaves:
     def __init__(
         self, tree: Tree, call: str, group: Group, is_leaf: Callable[[Any], bool] | None = None
     ) -> None:
-        reject_compilation(call)
+        check_compilable(call, group)
         self.channel, self._call = channel_of(group), call
         self._leaves, self._structure = flatten(tree, is_leaf)
         what = f"the tree given to {call}"

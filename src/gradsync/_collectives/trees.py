@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gradsync._collectives import in_graph
 from gradsync._collectives.averaging import average, split_count
 from gradsync._collectives.differentiable import CONSTANTS
 from gradsync._collectives.named_leaves import NamedLeaves
@@ -30,6 +31,8 @@ def all_sum(tree: Tree, *, group: Group = None) -> Tree:
         assert seen["rows"] == 32 * gs.init().size
         ```
     """
+    if in_graph.is_in_graph() and group is None:
+        return in_graph.of_tree("gs.all_sum", tree)
     leaves = NamedLeaves(tree, "gs.all_sum", group)
     return leaves.rebuild(leaves.reduce(leaves.summands()))
 
@@ -52,6 +55,8 @@ def all_mean(tree: Tree, *, group: Group = None) -> Tree:
         assert gs.all_mean(gs.Mean(summed_grads, tokens))["w"].tolist() == [3, 3]
         ```
     """
+    if in_graph.is_in_graph() and group is None:
+        return in_graph.of_tree("gs.all_mean", tree)
     tree, means = _open_means(tree)
     leaves = NamedLeaves(tree, "gs.all_mean", group)
     given, scalar_dtype, widest = leaves.summands(), leaves.scalar_dtype, leaves.widest_float
@@ -74,6 +79,9 @@ def all_mean(tree: Tree, *, group: Group = None) -> Tree:
         quotient = average(total if is_inexact(total) else total.to(widest), count, in_place=True)
         results[path] = quotient.to(given[path].dtype if is_inexact(given[path]) else widest)
     return leaves.rebuild(results)
+
+
+in_graph.FUNCTIONS |= {"gs.all_sum": all_sum, "gs.all_mean": all_mean}
 
 
 class _OpenMean:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from gradsync._collectives.differentiable import reject_compilation
+from gradsync._collectives import in_graph
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of, keeps_collectives
@@ -91,6 +91,9 @@ class _Peers:
         self.name = name
         self._group = None if group is default_group() else group
         self._is_whole_job = self._group is None
+
+    def is_whole_job(self) -> bool:
+        return self._is_whole_job
 
     def channel(self) -> Channel:
         if self._group is None and not self._is_whole_job:
@@ -175,7 +178,7 @@ def _new_layer(original: type) -> BatchNorm:
 
 def _is_recomputing() -> bool:
     """Whether a checkpoint is running the layer again, for a batch that its buffers have already seen."""
-    return running_node() is not None
+    return not in_graph.is_in_graph() and running_node() is not None
 
 
 def _batch_norm(
@@ -192,10 +195,13 @@ def _batch_norm(
     """`F.batch_norm` over the rows of all `peers`. The momentum may be a tensor, and is then never read."""
     if not training:
         return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if in_graph.is_in_graph() and peers.is_whole_job():
+        tensors = input, running_mean, running_var, weight, bias
+        return cast(Tensor, in_graph.of_tensors(CALL, peers.name, *tensors, True, momentum, eps))
     if torch.compiler.is_dynamo_compiling():  # Tracing the collective would give dozens of graph breaks.
         eager = torch.compiler.disable(_batch_norm)
         return cast(Tensor, eager(peers, input, running_mean, running_var, weight, bias, True, momentum, eps))
-    reject_compilation(CALL)
+    in_graph.check_compilable(CALL, None if peers.is_whole_job() else peers)
     if running_mean is not None and running_var is not None and _is_recomputing():
         running_mean, running_var = running_mean.clone(), running_var.clone()
     channel = peers.channel()
@@ -211,3 +217,6 @@ def _batch_norm(
     if running_mean is not None and running_var is not None:
         update_running(running_mean, running_var, statistics, momentum)
     return output
+
+
+in_graph.FUNCTIONS[CALL] = lambda name, *args: _batch_norm(_Peers(name, None), *args)

@@ -88,7 +88,7 @@ def value_and_grad(
         assert values == {"fit": 1, "decay": 4} and grads == {"w": 2 + 2}
         ```
     """
-    options = Keywords(
+    options: Keywords = dict(  # noqa: C408  (dynamo cannot call the class)
         weights=weights,
         masks=masks,
         stop=stop,
@@ -126,6 +126,9 @@ class Keywords(TypedDict, total=False):
     engine: EngineChoice
     compile: bool
     local: str | Sequence[str] | None
+
+
+_KEYWORDS = tuple(Keywords.__annotations__)
 
 
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0, **options: "Unpack[Keywords]") -> Step:
@@ -197,8 +200,9 @@ def evaluate(
 def _config(
     call: str, fn: Callable[..., Any], argnums: int | tuple[int, ...], given: Keywords, per_loss: bool
 ) -> StepConfig:
-    for name in given.keys() - Keywords.__optional_keys__:
-        raise TypeError(f"{call} has no option {name!r}.{did_you_mean(name, Keywords.__optional_keys__)}")
+    for name in given:
+        if name not in _KEYWORDS:
+            raise TypeError(f"{call} has no option {name!r}.{did_you_mean(name, _KEYWORDS)}")
     rest: dict[str, Any] = dict(given)
     loss_options = LossOptions(rest.pop("weights", None), rest.pop("masks", None), rest.pop("stop", None))
     return StepConfig(fn, Options(call, _positions(argnums), per_loss=per_loss, **rest), loss_options)

@@ -52,6 +52,10 @@ class Forward(NamedTuple):
     applied: Sequence[Applied] = ()
     has_blocks: bool = False
     """Whether a distributed module was gathered a block at a time."""
+    can_pause: bool = True
+    """Whether the ranks can add up their counts between its forward pass and its backward passes."""
+    totals: Mapping[str, Scalar] | None = None
+    """The global counts, if a compiled graph has paused for them."""
 
     @property
     def has_any_collectives(self) -> bool:

@@ -13,6 +13,7 @@ from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_me
 from gradsync._guard.channels import channel_of
 from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.arguments.options import Options, StepConfig
+from gradsync._step.compiled.nested import check_compilable
 from gradsync._step.compiled.program import run_compiled
 from gradsync._step.forward import run_eagerly
 from gradsync._step.gradients.backward import run_backward
@@ -37,6 +38,8 @@ def run_call(
     """Run the transform. `last` is the shape of its previous result, if it has had one."""
     options = config.options
     _check_place(options)
+    if tracing.is_trial:
+        check_compilable(config, [*args, *kwargs.values()])
     channel = channel_of(options.group) if options.sync else None
     gradients: SyncedGradients | LocalGradients | None = None
     with channel.reserved() if channel else contextlib.nullcontext():
@@ -111,11 +114,6 @@ def _check_place(options: Options) -> None:
         raise UsageError(
             f"{options.call} was called inside another transform, where it cannot sync. Give the inner "
             "transform `sync=False`; the outermost one syncs."
-        )
-    if tracing.is_trial:
-        raise UsageError(
-            f"A nested {options.call} cannot be compiled. Inside fn use `torch.func.grad` or "
-            "`gs.penalties.input_grad`, or give the outer transform `compile=False`."
         )
 
 

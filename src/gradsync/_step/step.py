@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from gradsync._autodiff.interrupts import run_with_repairs
+from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
 from gradsync._step.arguments.call import Call
 from gradsync._step.arguments.options import StepConfig
+from gradsync._step.compiled.nested import traced_call
 from gradsync._step.losses.accumulator import Result
 from gradsync._step.losses.parse import LONE, ResultShape, rebuild
 from gradsync._step.pipeline import run_call
@@ -32,6 +34,8 @@ class Step:
         self._last_shape: ResultShape | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if tracing.is_active:
+            return traced_call(self._config, self._with_values, args, kwargs)
         return run_with_repairs(lambda: self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -142,6 +142,17 @@ def graph_breaks() -> dict[str, int]:
     from torch._dynamo.utils import counters
 
     return dict(counters["graph_break"])
+
+
+@contextlib.contextmanager
+def tracing_saved_tensor_hooks() -> Iterator[None]:
+    """Let saved-tensor hooks run while the compiler traces, which it turns off."""
+    defer = torch._C._autograd._saved_tensors_hooks_set_tracing  # type: ignore[attr-defined]
+    before = defer(False)
+    try:
+        yield
+    finally:
+        defer(before)
 
 
 def as_parameter(tensor: Tensor) -> Tensor:

@@ -42,6 +42,11 @@ def default_group() -> Group:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
+def job_size() -> int:
+    group = default_group()
+    return 1 if group is None else group.size()
+
+
 def ensure_group() -> dist.ProcessGroup:
     """The default group. A world of one gets one too, since a `DTensor` needs it."""
     is_missing = default_group() is None

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import SymFloat, SymInt, Tensor, nn
 
 from gradsync._tree.structure import Tree, flatten
 
@@ -16,6 +16,7 @@ MODULE = "<module>"
 """In a plain tree, a module is a dict with this one key, which holds its trainable parameters."""
 UNKNOWN = "<unknown>"
 """What a plain tree has in place of anything that cannot go into a node."""
+_NUMBERS = (int, float, SymInt, SymFloat)
 _LEAVES = (Tensor, nn.Parameter, float, int, bool, str, type(None))
 
 
@@ -47,28 +48,31 @@ def is_known(tree: Tree) -> bool:
     return not any(isinstance(x, str) and x == UNKNOWN for x in flatten(tree)[0])
 
 
-def tensors_in(tree: Tree, like: Tree) -> list[Tensor]:
+def tensors_in(tree: Tree, like: Tree, with_numbers: bool = False) -> list[Tensor]:
     """What `tree` has where the plain tree `like` has tensors, in the order that `refilled` needs."""
-    if isinstance(like, Tensor):
+    if isinstance(like, Tensor) or (with_numbers and isinstance(like, _NUMBERS)):
         return [tree]
     if isinstance(like, dict) and MODULE not in like:
-        return [x for key in like for x in tensors_in(tree[key], like[key])]
+        return [x for key in like for x in tensors_in(tree[key], like[key], with_numbers)]
     if isinstance(like, list | tuple):
-        return [x for pair in zip(tree, like, strict=True) for x in tensors_in(*pair)]
+        return [x for pair in zip(tree, like, strict=True) for x in tensors_in(*pair, with_numbers)]
     return []
 
 
-def refilled(tree: Tree, tensors: Iterator[Tensor]) -> Tree:
+def refilled(tree: Tree, tensors: Iterator[Tensor], with_numbers: bool = False) -> Tree:
     """`tree` with the next of `tensors` in place of each of its own. A module stays as it is."""
     kind: Any = type(tree)
-    if isinstance(tree, Tensor):
+    if isinstance(tree, Tensor) or (with_numbers and isinstance(tree, (int, float))):
         return next(tensors)
     if kind in (dict, OrderedDict):
         return kind(
-            {key: next(tensors) if type(x) is Tensor else refilled(x, tensors) for key, x in tree.items()}
+            {
+                key: next(tensors) if type(x) is Tensor else refilled(x, tensors, with_numbers)
+                for key, x in tree.items()
+            }
         )
     if kind in (list, tuple):
-        return kind([refilled(x, tensors) for x in tree])
+        return kind([refilled(x, tensors, with_numbers) for x in tree])
     if isinstance(tree, tuple):
-        return kind(*[refilled(x, tensors) for x in tree])
+        return kind(*[refilled(x, tensors, with_numbers) for x in tree])
     return tree

@@ -4,11 +4,15 @@ A gate that returns `None` cuts its path for torch's own operators. But autograd
 it, and hands zeros to an `autograd.Function` there, and `None` to a hook.
 """
 
+import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from gradsync._autodiff.engines import Grads, grad_of
 from gradsync._autodiff.graph import leaves_among, reachable
@@ -66,3 +70,33 @@ def drop_zero_second_derivatives(roots: Sequence[Tensor]) -> None:
     """
     for node in filter(has_zero_second_derivative, reachable(root.grad_fn for root in roots)):
         node.register_hook(lambda grads, _: (grads[0], None))
+
+
+def cut_where_uncounted(groups: Sequence[tuple[Sequence[Tensor], Tensor]], others: Sequence[Tensor]) -> None:
+    """In a graph that is being traced, keep each group of losses out of the passes while its flag is false.
+
+    A loss that counts nothing may be NaN, so an eager pass does not start from it. A compiled pass must. So
+    wherever a gradient leaves the part of the graph that only some groups reach, it becomes zero unless one
+    of their flags is true. A pass always starts from the `others`.
+    """
+    reaching: dict[Node, list[int]] = collections.defaultdict(list)
+    for number, (roots, _) in enumerate(groups):
+        for node in reachable(root.grad_fn for root in roots):
+            reaching[node].append(number)
+    for node in reachable(root.grad_fn for root in others):
+        reaching.pop(node, None)
+    for node, numbers in reaching.items():
+        exits = {
+            place: functools.reduce(torch.logical_or, [groups[number][1] for number in numbers])
+            for place, (parent, _) in enumerate(node.next_functions)
+            if parent is not None and (reaching.get(parent) != numbers or not parent.next_functions)
+        }
+        if exits:
+            node.register_hook(functools.partial(_zero_unless, exits))
+
+
+def _zero_unless(flags: Mapping[int, Tensor], grads: Sequence[Tensor | None], _: Any) -> tuple[Any, ...]:
+    return tuple(
+        grad if grad is None or place not in flags else torch.where(flags[place].to(grad.device), grad, 0)
+        for place, grad in enumerate(grads)
+    )

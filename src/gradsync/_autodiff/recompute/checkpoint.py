@@ -29,6 +29,7 @@ from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.collective_log import CollectiveLog
 from gradsync._autodiff.engines import Grads, record
 from gradsync._autodiff.recompute.capture import Capture
+from gradsync._autodiff.recompute.regions import begin_region, end_region
 from gradsync._autodiff.recompute.replay import Replay
 from gradsync._autodiff.recompute.settings import Settings
 from gradsync._autodiff.recompute.side_chains import extending, open_chains, unlinked
@@ -54,7 +55,7 @@ def checkpoint(fn: Callable[..., _T], *args: Any) -> _T:
 
     The second run sees the parameters, state, autocast mode, attention back end and random numbers of the
     first, and its collectives return what they did then. `fn` may be a submodule or a closure, and the call
-    may stand in a module's `forward`. Under `compile=True` or a `jvp` it is a plain call.
+    may stand in a module's `forward`. Under a `jvp` it is a plain call.
 
     Args:
         fn: Returns a tensor or a pytree.
@@ -71,6 +72,11 @@ def checkpoint(fn: Callable[..., _T], *args: Any) -> _T:
         assert gs.grad(loss)(torch.tensor(0.0), torch.ones(3)) == 3
         ```
     """
+    if tracing.is_active and torch.is_grad_enabled():
+        begin_region()
+        output = fn(*args)
+        end_region()
+        return output
     if tracing.is_active or tracing.is_trial or is_forward_mode() or not torch.is_grad_enabled():
         return fn(*args)
     tensors: list[Tensor] = []

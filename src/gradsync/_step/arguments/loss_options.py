@@ -43,7 +43,7 @@ class LossOptions:
         self.weights = {name: checked_constant(w, f"weights[{name!r}]") for name, w in named.items()}
         self.masks = _by_name(masks, "masks")
         self.stop = {name: _tags(tags, name) for name, tags in _by_name(stop, "stop").items()}
-        self.stopped = frozenset[str]().union(*self.stop.values())
+        self.stopped = frozenset([tag for tags in self.stop.values() for tag in tags])
         self._bound: BoundOptions | None = None
 
     def weight(self, name: str) -> Scalar:
@@ -52,6 +52,9 @@ class LossOptions:
         if self._positions == 1 and name == LONE:
             name = "0"
         return next((self.weights[above] for above in prefixes(name) if above in self.weights), 1.0)
+
+    def as_given_weights(self) -> Weights:
+        return self.weights if self._positions is None else list(self.weights.values())
 
     def is_metric(self, name: str) -> bool:
         weight = self.weight(name)

@@ -1,26 +1,35 @@
 """From dynamo's graph of `fn` to a graph of its gradient."""
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import get_gradient_edge
 
-from gradsync._autodiff.backward.cuts import drop_zero_second_derivatives
+from gradsync._autodiff.backward.cuts import cut_where_uncounted, drop_zero_second_derivatives
+from gradsync._autodiff.chain import CollectiveChain
+from gradsync._autodiff.graph import reachable
+from gradsync._autodiff.recompute.regions import recompute_regions
 from gradsync._autodiff.scope import Scope
-from gradsync._autodiff.tags import Tags
-from gradsync._collectives.averaging import divisor
+from gradsync._autodiff.tags import Tags, tag_of
+from gradsync._collectives import in_graph
+from gradsync._context import Setting
 from gradsync._errors import UsageError
-from gradsync._step.arguments.call import Call
+from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.arguments.loss_options import BoundOptions, Mask
+from gradsync._step.compiled import nested
+from gradsync._step.compiled.entry import mark_losses
+from gradsync._step.forward import Forward
 from gradsync._step.gradients.backward import run_passes, split_passes
 from gradsync._step.gradients.local import LeafSums
-from gradsync._step.losses.parse import Losses
-from gradsync._step.state.applied import Applied
+from gradsync._step.losses.parse import PLAIN, UNKNOWN, Losses
+from gradsync._step.planning.plan import EVERY_KIND
+from gradsync._step.planning.weighting import needs_global_counts, passes_of
 from gradsync._torch.compiler import calls_function, calls_transform
-from gradsync._tree.structure import Tree
-from gradsync._values.mean import Mean, as_given
+from gradsync._torch.host_calls import HostFunction, Recording, call_on_host, recording
+from gradsync._tree.scalars import Scalar, vector
 
 OTHER_LOSSES = (
     "Its graph does not have the losses that its eager run had. Return them in dicts, tuples, lists and "
@@ -31,41 +40,31 @@ OTHER_LOSSES = (
 class Trial(NamedTuple):
     """What the eager run before a compilation showed."""
 
-    losses: Losses
-    tags: set[str]
+    forward: Forward
     has_functions: bool
     """Whether it ran the backward of a user's own `autograd.Function`."""
-    has_user_collectives: bool
-    """Whether it called `torch.distributed` itself, in either pass."""
-    applied: Sequence[Applied]
+
+
+class Run(Protocol):
+    """What a graph that pauses asks of the call that is running it."""
+
+    def shares(self, counts: dict[str, Scalar]) -> Mapping[str, Scalar]:
+        """Each kind's share, from the counts of the `gs.Mean`s. See [Note: counts] in `weighting.py`."""
+
+
+def as_compiled(call: Call, forward: Forward) -> Forward:
+    """An eager `forward`, described as its compiled graph would be.
+
+    A graph cannot pause if a `None` leaves the plan to the peers. Nor may it beside a collective of torch's,
+    whose backward pass `cut_where_uncounted` would cut.
+    """
+    is_unsure = UNKNOWN in forward.losses.kinds.values() or forward.has_user_collectives
+    return forward._replace(run=None, can_pause=call.options.sync and not is_unsure)
 
 
 def distinct_masks(bound: BoundOptions) -> list[Tensor]:
     """The tensors in the masks, each once. After the seeds, they are the constants that a graph takes."""
     return list({id(x): x for x in bound.mask_tensors.values()}.values())
-
-
-def traced(fn: Any, args: list[Any], kwargs: dict[str, Any], constants: list[Tensor], is_tuple: bool) -> Any:
-    result = fn(*args, **kwargs)
-    return result, mark_losses(constants, _means(result[0] if is_tuple else result))
-
-
-def _means(losses: Tree) -> list[Tensor | None]:
-    """Each loss as a mean over this piece, in the order of `flatten`, which dynamo cannot trace."""
-    if isinstance(losses, Mean):
-        given, is_total = as_given(losses)
-        count = divisor(losses.count) if is_total else 1
-        return [x if x is None or not is_total else x / count for x in _means(given)]
-    if isinstance(losses, Mapping):
-        return _means(list(losses.values()))
-    if isinstance(losses, (list, tuple)):
-        return [loss for part in losses for loss in _means(part)]
-    return [losses if isinstance(losses, Tensor) else None]
-
-
-def mark_losses(constants: list[Tensor], losses: list[Tensor | None]) -> Tensor:
-    """A call that stays in the FX graph, so that the backend can find the seeds and the losses."""
-    return constants[0].sum()
 
 
 class GradientGraph:
@@ -79,22 +78,32 @@ class GradientGraph:
         module: fx.GraphModule,
         inputs: list[Any],
         call: Call,
+        piece: Piece,
         leaves: list[Tensor],
         names: list[str],
         trial: Trial,
     ) -> None:
-        if calls_transform(module.graph) and (trial.has_functions or calls_function(module.graph)):
+        targets = [node.target for node in module.graph.nodes]
+        takes_derivative = calls_transform(module.graph) or nested.differentiate in targets
+        if takes_derivative and (trial.has_functions or calls_function(module.graph)):
             raise UsageError(
                 "fn uses an autograd.Function and takes a derivative. Together, the compiler would ignore "
                 "or misread that function's backward."
             )
-        self._call, self._trial, self._names = call, trial, names
-        self.tags, self.losses = trial.tags, self.losses_of(trial.losses)
-        self.has_user_collectives, self.applied = trial.has_user_collectives, trial.applied
+        self._call, self._piece, self._names = call, piece, names
+        self._trial = outline = as_compiled(call, trial.forward)
+        self.kinds, self.losses = outline.losses.kinds, self.losses_of(outline.losses)
+        self.tags, self.applied, self.can_pause = outline.tags, outline.applied, outline.can_pause
+        self.has_own_collectives, self.has_user_collectives = False, outline.has_user_collectives
+        self.host_functions: list[HostFunction] = []
+        self.users: dict[int, set[str]] = {}
+        """If all kinds share the passes: for each input, the kinds whose losses reach it."""
         places = {id(x): place for place, x in enumerate(inputs)}
         self._input_positions = [places.get(id(leaf)) for leaf in leaves]
-        self._passes = call.plan(trial.losses.kinds).passes_by_count
-        self._sums = list(dict.fromkeys((plan.row, plan.kind) for plan in self._passes))
+        plan = call.plan(self.kinds)
+        self._passes = passes_of(plan, outline, piece)
+        self._sums = list(dict.fromkeys((planned.row, planned.kind) for planned in self._passes))
+        self.calls_python = plan.combines_counts or any(node in targets for node in in_graph.NODES)
 
         graph, forward = module.graph, fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
@@ -102,8 +111,10 @@ class GradientGraph:
         [marked] = forward.find_nodes(op="call_function", target=mark_losses)
         forward.output((results, *marked.args))
         self._forward = fx.GraphModule(module, forward)
+        if not takes_derivative:  # torch.func refuses the checkpoint's hooks.
+            recompute_regions(self._forward)
         self.outputs = len(results)
-        """How many outputs come before the gradients."""
+        """How many outputs come before the gradients. The last output is the token of the host calls."""
 
         arguments = tuple(graph.find_nodes(op="placeholder"))
         for node in reversed(graph.nodes):
@@ -111,10 +122,14 @@ class GradientGraph:
                 graph.erase_node(node)
 
         def forward_and_backward(*args: Any) -> tuple[Any, ...]:
-            return self._run(args)
+            calls = Recording()
+            with Setting(recording, calls):
+                outputs = self._run(args)
+            self.host_functions = calls.functions
+            return *outputs, calls.token if calls.functions else None
 
         both = graph.call_function(forward_and_backward, arguments)
-        count = self.outputs + len(self._sums) * len(leaves)
+        count = self.outputs + len(self._sums) * len(leaves) + 1
         graph.output(tuple(graph.call_function(operator.getitem, (both, index)) for index in range(count)))
         module.recompile()
 
@@ -125,7 +140,7 @@ class GradientGraph:
 
     def forget_call(self) -> None:
         """Once the graph is compiled, let go of the tensors of the call that it was made for."""
-        del self._call, self._trial
+        del self._call, self._piece, self._trial
 
     def by_row_and_kind(self, outputs: Sequence[Tensor | None]) -> dict[tuple[str, str], dict[int, Tensor]]:
         """The gradients among the graph's extra `outputs`."""
@@ -139,25 +154,78 @@ class GradientGraph:
         call, expected = self._call, self._trial.losses.values
         sink = LeafSums(len(self._input_positions), in_place=False)
         with torch.enable_grad(), Scope() as scope:
-            scope.state(Tags).stopped = call.loss_options.stopped
-            results, (seeds, *mask_tensors), means = self._forward(*args)
+            scope.state(Tags).stopped, chain = call.loss_options.stopped, scope.state(CollectiveChain)
+            chain.anchor = chain.token = torch.zeros((), device=call.inputs[0].device).requires_grad_()
+            results, (seeds, *mask_tensors), means, counts = self._forward(*args)
             if [x is not None for x in means] != [isinstance(x, Tensor) for x in expected.values()]:
                 raise UsageError(OTHER_LOSSES)
-            starts = {
-                name: (mean.reshape(()), seeds[self._names.index(name)])
+            self.has_own_collectives, chain.notes = chain.has_collectives, self.kinds
+            roots = {
+                name: mean.reshape(())
                 for name, mean in zip(expected, means, strict=True)
-                if mean is not None and mean.requires_grad
+                if mean is not None and mean.requires_grad and not call.loss_options.is_metric(name)
             }
-            stand_ins = dict(zip(map(id, distinct_masks(call.bound)), mask_tensors, strict=True))
-
-            def mask_of(name: str) -> Mask | None:
-                mask = call.bound.mask(name)
-                return mask and mask._replace(leaves=[stand_ins.get(id(x), x) for x in mask.leaves])
-
-            if not call.optional:
-                drop_zero_second_derivatives([mean for mean, _ in starts.values()])
             unused = seeds.new_zeros(()).requires_grad_()
             leaves = [unused if place is None else args[place] for place in self._input_positions]
-            run_passes(split_passes(self._passes, starts, scope), leaves, mask_of, sink)
+            starts = {name: (root, seeds[self._names.index(name)]) for name, root in roots.items()}
+            if shares := self._shares(dict(zip(expected, counts, strict=True)), seeds):
+                starts = {
+                    name: (root, seed * shares[self.kinds[name]]) for name, (root, seed) in starts.items()
+                }
+                groups = [([root], shares[self.kinds[name]] != 0) for name, root in roots.items()]
+                cut_where_uncounted(groups, [chain.token])
+                self._find_users(roots, leaves)
+            if not call.optional:
+                drop_zero_second_derivatives(list(roots.values()))
+            passes = split_passes(self._passes, starts, scope)
+            run_passes(passes, leaves, _masks_of(call.bound, mask_tensors), sink)
         outputs = [x.detach() if isinstance(x, Tensor) else x for x in results]
         return *outputs, *(sink.sums.get(key, {}).get(i) for key in self._sums for i in range(len(leaves)))
+
+    def _shares(self, counts: Mapping[str, Any], seeds: Tensor) -> dict[str, Tensor]:
+        """Pause for each kind's share, if the seeds need one. `counts` has those of the losses, by name."""
+        call, outline = self._call, self._trial._replace(has_own_collectives=self.has_own_collectives)
+        if self.has_own_collectives and (outline.has_user_collectives or UNKNOWN in self.kinds.values()):
+            raise UsageError(
+                "fn has a collective of gradsync's, and also a loss that is None or a collective of torch's. "
+                "Return `gs.Mean(loss, 0)` in place of None."
+            )
+        is_synced = self.can_pause and needs_global_counts(call.plan(self.kinds), outline, self._piece)
+        if not (is_synced if call.options.sync else self.has_own_collectives):
+            return {}
+        given = {kind: counts[name] for name, kind in self.kinds.items() if kind != PLAIN}
+        counted, kinds, dtype, device = list(given), sorted({*self.kinds.values()}), seeds.dtype, seeds.device
+
+        def pause(run: Run, values: list[Tensor]) -> list[Tensor]:
+            shares = run.shares(dict(zip(counted, values, strict=True)))
+            return [vector([shares[kind] for kind in kinds], dtype, device)]
+
+        [found] = call_on_host(pause, list(map(_as_tensor, given.values())), [seeds.new_empty(len(kinds))])
+        return dict(zip(kinds, found.unbind(), strict=True))
+
+    def _find_users(self, roots: Mapping[str, Tensor], leaves: Sequence[Tensor]) -> None:
+        for planned in self._passes:
+            for name in roots.keys() & planned.stops.keys() if planned.kind == EVERY_KIND else ():
+                start = get_gradient_edge(roots[name]).node
+                gates = {node for node in reachable([start]) if tag_of(node) in planned.stops[name]}
+                nodes = reachable([start], gates)
+                for index in planned.inputs:
+                    if get_gradient_edge(leaves[index]).node in nodes:
+                        self.users.setdefault(index, set()).add(self.kinds[name])
+
+
+def _as_tensor(count: Any) -> Tensor:
+    if isinstance(count, Tensor):
+        return count.reshape(())
+    return torch.ones((), dtype=torch.float64, device="cpu") * count
+
+
+def _masks_of(bound: BoundOptions, tensors: Sequence[Tensor]) -> Callable[[str], Mask | None]:
+    """`bound.mask`, with the graph's `tensors` in place of the call's."""
+    stand_ins = dict(zip(map(id, distinct_masks(bound)), tensors, strict=True))
+
+    def mask_of(name: str) -> Mask | None:
+        mask = bound.mask(name)
+        return mask and mask._replace(leaves=[stand_ins.get(id(x), x) for x in mask.leaves])
+
+    return mask_of

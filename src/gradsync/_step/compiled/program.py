@@ -9,9 +9,9 @@ import contextlib
 import itertools
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,31 +20,32 @@ from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff import tags
 from gradsync._autodiff.forward.audit import check_unwritten
-from gradsync._autodiff.graph import is_foreign_function, reachable
+from gradsync._autodiff.graph import reachable, user_function_name
+from gradsync._autodiff.recompute import regions
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tracing import tracing
+from gradsync._collectives import in_graph
 from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._step.arguments.call import Call, Piece, split_result
-from gradsync._step.compiled import backend
-from gradsync._step.compiled.gradient_graph import (
-    OTHER_LOSSES,
-    GradientGraph,
-    Trial,
-    distinct_masks,
-    mark_losses,
-    traced,
-)
+from gradsync._step.compiled import backend, nested
+from gradsync._step.compiled.entry import mark_losses, traced
+from gradsync._step.compiled.gradient_graph import OTHER_LOSSES, GradientGraph, Trial, distinct_masks
 from gradsync._step.forward import Forward, dry_run, run_eagerly
 from gradsync._step.gradients.backward import run_backward
 from gradsync._step.gradients.local import LeafSums
-from gradsync._step.losses.parse import parse
-from gradsync._step.planning.weighting import Weighting
+from gradsync._step.gradients.synced import total_counts
+from gradsync._step.losses.parse import PLAIN, parse
+from gradsync._step.planning.plan import EVERY_KIND, TOTAL
+from gradsync._step.planning.weighting import Weighting, by_global_counts, read_on_host
+from gradsync._torch import host_calls
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import as_parameter
 from gradsync._torch.profiler import named_range
-from gradsync._tree.scalars import on_host, vector
+from gradsync._transport.world import default_group, job_size
+from gradsync._tree.scalars import Scalar, is_known_zero, on_host, vector
 from gradsync._tree.structure import Tree
+from gradsync._wire.tensors import Operation
 
 _compiling = threading.RLock()
 
@@ -57,6 +58,8 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     ways make the same exchanges, so one rank may do that alone.
     """
     writes, obstacle = write_counts(call.inputs), call.cache.obstacle if tracing.is_jitting else None
+    if not call.options.compile and (call.modules.is_distributed or call.unbuffered):
+        obstacle = "A graph would need all of the distributed parameters at once."
     try:
         forward = None if obstacle else _run_graph(call, piece, state)
     except _CannotCompile as error:
@@ -75,8 +78,14 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     yield forward
 
 
+def _key(piece: Piece) -> Hashable:
+    """What a graph depends on that neither dynamo nor the `StepCache` checks."""
+    group = default_group()
+    return tracing.mode, piece.number is None, group and (group.rank(), group.size())
+
+
 def _run_graph(call: Call, piece: Piece, state: Tree) -> Forward:
-    program: _Program | None = call.cache.programs.get(tracing.mode)
+    program: _Program | None = call.cache.programs.get(_key(piece))
     if program is not None and program.names:
         with contextlib.suppress(_NoGraph):  # If fn is at fault, the trial says so in the usual words.
             return program.run(call, piece, state, None)
@@ -91,14 +100,22 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
         if not tracing.is_jitting:
             raise
         raise _CannotCompile(str(error)) from error
-    program = call.cache.programs[tracing.mode] = call.cache.programs.get(tracing.mode) or _Program()
-    program.names = [*program.names, *(name for name in trial.losses.kinds if name not in program.names)]
-    for static_ints in (False, True):  # Some derivatives cannot take an integer that varies.
+    program = call.cache.programs[_key(piece)] = call.cache.programs.get(_key(piece)) or _Program()
+    program.names = [
+        *program.names,
+        *(name for name in trial.forward.losses.kinds if name not in program.names),
+    ]
+    attempts = [False, True]  # Whether integers are constants, which some derivatives need.
+    while attempts:
         try:
-            with backend.settings(static_ints):
+            with backend.settings(static_ints=attempts[0]):
                 return program.run(call, piece, state, trial)
         except _NoGraph as error:
             failure = error.__cause__
+        if "requires_grad_()" in str(failure) and not program.makes_leaves:
+            program.makes_leaves = True
+        else:
+            del attempts[0]
     raise _CannotCompile(
         "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If it "
         f"was compiled {backend.VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n"
@@ -108,14 +125,14 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
 
 def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
     before = call.user_collectives()
-    with tracing.trial(), _TrialChecks() as checks, dry_run(call, piece, state) as forward:
+    with tracing.trial(), _TrialChecks() as checks, dry_run(call, piece, state, job_size() > 1) as forward:
         assert forward.run is not None
         losses = forward.run.result[0]
         weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
         run_backward(call, forward, weighting, LeafSums(len(call.inputs), in_place=True))
-    return Trial(
-        losses, forward.tags, checks.has_functions, call.user_collectives() != before, forward.applied
-    )
+    # `losses` still shows which of them are tensors.
+    found = forward._replace(losses=losses, run=None, has_user_collectives=call.user_collectives() != before)
+    return Trial(found, checks.has_functions)
 
 
 class _TrialChecks(TorchFunctionMode):
@@ -125,7 +142,7 @@ class _TrialChecks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:
-            self.has_functions |= any(map(is_foreign_function, reachable(root.grad_fn for root in args[0])))
+            self.has_functions |= any(map(user_function_name, reachable(root.grad_fn for root in args[0])))
         if func is Tensor.register_hook and args[0].is_leaf:
             raise UsageError("A hook on a parameter cannot be compiled. Use `masks`, or `compile=False`.")
         return func(*args, **(kwargs or {}))
@@ -144,12 +161,29 @@ class _Attempt:
     """What one run of a program shares with the backend and the graph, which dynamo calls in between."""
 
     call: Call
+    piece: Piece
     leaves: list[Tensor]
     names: list[str]
     trial: Trial | None
     graph: GradientGraph | None = None
     """The graph that dynamo chose, from the moment that it starts to run."""
     gradients: Sequence[Tensor | None] = ()
+    totals: Mapping[str, Scalar] | None = None
+    derivatives: dict[object, tuple[Operation, Operation]] = field(default_factory=dict)
+
+    @property
+    def piece_number(self) -> int | None:
+        return self.piece.number
+
+    def shares(self, counts: dict[str, Scalar]) -> Mapping[str, Scalar]:
+        call, channel = self.call, self.call.channel
+        counts = {PLAIN: self.piece.weight} | {kind: on_host(count) for kind, count in counts.items()}
+        if channel is None:
+            return call.as_scalars(counts)
+        assert self.graph is not None
+        plan = call.plan(self.graph.kinds, None, call.wire_options(channel))
+        self.totals = total_counts(plan, channel, counts)
+        return by_global_counts((), call.as_scalars(counts), self.totals, channel.size).shares
 
 
 _attempt: ContextVar[_Attempt] = ContextVar("attempt")
@@ -163,7 +197,10 @@ class _Program:
     def __init__(self) -> None:
         self.names: list[str] = []
         """Every loss seen so far, in the order in which the graphs take their seeds."""
-        torch.compiler.allow_in_graph([mark_losses, tags.tag_in_graph])
+        self.makes_leaves = False
+        """Whether `fn` has been found to call `requires_grad_()`."""
+        markers = [mark_losses, tags.tag_in_graph, regions.begin_region, regions.end_region]
+        torch.compiler.allow_in_graph([*markers, *in_graph.NODES, *nested.NODES])
         # Dynamo keeps its graphs, and which sizes it has seen change, by code object and name.
         code = traced.__code__.replace(co_name=f"gradsync_step_{next(self._serial)}")
         entry = types.FunctionType(code, traced.__globals__)
@@ -174,7 +211,7 @@ class _Program:
         options, device = call.options, call.inputs[0].device
         own = () if call.modules.is_substituted else call.owned
         leaves = [x if index in own else as_parameter(x) for index, x in enumerate(call.inputs)]
-        attempt = _Attempt(call, leaves, self.names, trial)
+        attempt = _Attempt(call, piece, leaves, self.names, trial)
         seeds = vector([call.seed(name) for name in attempt.names], call.dtype, device)
         constants = [seeds, *distinct_masks(call.bound)]
         args, kwargs = call.arguments(attempt.leaves, state, piece)
@@ -186,28 +223,38 @@ class _Program:
                 tracing.active(),
                 named_range("compiled graph", options.call),
             ):
-                result, _ = self._entry(
-                    call.fn, args, kwargs, constants, options.has_state or options.has_aux
-                )
+                is_tuple = options.has_state or options.has_aux
+                result, _ = self._entry(call.fn, args, kwargs, constants, is_tuple, self.makes_leaves)
         except Exception as error:
             if attempt.graph is not None:  # It is the error of a graph that ran, such as a lack of memory.
                 raise
             raise _lack_of_memory(error) or _NoGraph() from error
-        assert attempt.graph is not None
+        graph = attempt.graph
+        assert graph is not None
         losses, new_state, aux = split_result(result, options)
         parsed = parse(losses, piece.weight)
-        if attempt.graph.losses != GradientGraph.losses_of(parsed):
+        if graph.losses != GradientGraph.losses_of(parsed) or (
+            attempt.totals and graph.kinds != parsed.kinds
+        ):
             raise UsageError(f"fn cannot be compiled. {OTHER_LOSSES}")
-        gradients = attempt.graph.by_row_and_kind(attempt.gradients)
+        gradients = graph.by_row_and_kind(attempt.gradients)
         values = parsed.map(lambda x: on_host(x.detach()))
+        if graph.users and call.optional:  # An input that only losses of count 0 reach is unused.
+            counts = read_on_host((graph.has_own_collectives and attempt.totals) or values.counts)
+            for index, kinds in graph.users.items():
+                if all(is_known_zero(counts[kind]) for kind in kinds):
+                    gradients[TOTAL, EVERY_KIND].pop(index, None)
         return Forward(
             values,
             release(new_state),
             release(aux),
-            attempt.graph.tags,
-            has_user_collectives=attempt.graph.has_user_collectives,
+            graph.tags,
+            graph.has_own_collectives,
+            graph.has_user_collectives,
             gradients=gradients,
-            applied=attempt.graph.applied,
+            applied=graph.applied,
+            can_pause=graph.can_pause,
+            totals=attempt.totals,
         )
 
 
@@ -215,14 +262,19 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
     attempt = _attempt.get()
     if attempt.trial is None:
         raise UsageError("This call needs a new graph, and so a trial.")
-    graph = GradientGraph(module, inputs, attempt.call, attempt.leaves, attempt.names, attempt.trial)
-    compiled = backend.build(module, inputs, tracing.mode, is_replicated=False, calls_python=False)
+    graph = GradientGraph(
+        module, inputs, attempt.call, attempt.piece, attempt.leaves, attempt.names, attempt.trial
+    )
+    compiled = backend.build(
+        module, inputs, tracing.mode, is_replicated=False, calls_python=graph.calls_python
+    )
     graph.forget_call()
 
     def run(*args: Any) -> Sequence[Any]:
         running = _attempt.get()
         running.graph = graph
-        outputs = compiled(*args)
+        with Setting(host_calls.running, (graph.host_functions, running)):
+            outputs = compiled(*args)
         running.gradients = outputs[graph.outputs :]
         return outputs[: graph.outputs]
 

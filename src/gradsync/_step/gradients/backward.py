@@ -42,7 +42,8 @@ def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: Gradi
     """Give `sink` the gradients of one piece."""
     run = forward.run
     if run is None:
-        _check_equal_shares(weighting)
+        if not (forward.can_pause or forward.has_own_collectives):
+            _check_equal_shares(weighting)
         for (row, kind), grads in forward.gradients.items():
             for bucket, members in sink.buckets(row).items():
                 sink.add(row, kind, False, bucket, {i: grads[i] for i in members if i in grads})
@@ -54,7 +55,7 @@ def run_backward(call: Call, forward: Forward, weighting: Weighting, sink: Gradi
 
 
 def _check_equal_shares(weighting: Weighting) -> None:
-    """A compiled graph has run its passes already, so it is too late to put a share into their seeds."""
+    """A graph that could not pause has run its passes, so it is too late to put a share into their seeds."""
     kinds = {planned.kind for planned in weighting.passes} & weighting.shares.keys()
     if any(weighting.shares[kind] != 1 and weighting.factors[kind] != 0 for kind in kinds):
         raise UsageError(

@@ -72,9 +72,11 @@ class SyncedGradients:
 
         counts = self._call.as_scalars(forward.losses.counts)
         if needs_global_counts(plan, forward, piece):
-            totals = self._total_counts(forward.losses.counts)
+            totals = forward.totals or total_counts(plan, self._channel, forward.losses.counts)
             passes = passes_of(plan, forward, piece)
-            self._weighting = by_global_counts(passes, read_on_host(counts), totals, self._channel.size)
+            self._weighting = by_global_counts(
+                passes, counts if forward.totals else read_on_host(counts), totals, self._channel.size
+            )
         else:
             self._weighting = by_own_counts(
                 plan, read_on_host(counts) if self._call.options.unused == "none" else counts
@@ -170,11 +172,6 @@ class SyncedGradients:
     def _take_plan(self, kinds: Kinds) -> None:
         self._plan = self._call.plan(kinds, None if self._state is None else self._state.layout, self._wire)
 
-    def _total_counts(self, counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
-        """Each kind's count over all ranks, in one all-reduce of a few numbers."""
-        scalars, exchange = self._plan.scalars, Exchange(self._channel, self._plan.counts_manifest)
-        return scalars.unpack_counts(entries(exchange.finish(scalars=scalars.pack_counts(counts))))
-
     def _buffer(self, kind: str) -> GradBuffer:
         """The buffer for `kind`. If a later piece has changed the plan, its contents move to a new one."""
         if self._reduction is not None:
@@ -193,11 +190,17 @@ class SyncedGradients:
         is_merged = any(planned.kind == EVERY_KIND for planned in self._weighting.passes)
         if self._plan.combines_counts and not is_merged:
             # The counts are final now, so each kind's buffer is multiplied by R / N, and they are added up.
-            totals = self._total_counts(self._accumulator.counts)
+            totals = total_counts(self._plan, self._channel, self._accumulator.counts)
             buffer.scale(average(self._channel.size, totals.get(first, 1)))
             for kind in list(self._buffers)[1:]:
                 buffer.absorb(self._buffers.pop(kind), average(self._channel.size, totals[kind]))
         return Reduction(buffer, self._channel, self._replicated_values())
+
+
+def total_counts(plan: Plan, channel: Channel, counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """Each kind's count over all ranks, in one all-reduce of a few numbers."""
+    scalars, exchange = plan.scalars, Exchange(channel, plan.counts_manifest)
+    return scalars.unpack_counts(entries(exchange.finish(scalars=scalars.pack_counts(counts))))
 
 
 def _replicated_values(call: Call, accumulator: Accumulator) -> ReplicatedValues:

@@ -39,8 +39,8 @@ class StepCache:
         self.last_shape: ResultShape | None = None
         """The losses of the latest call, for a transform that has had no call of its own."""
         self._last_bound: list[Any] = []
-        self.programs: dict[str | None, Any] = {}
-        """The compiled graphs, by the compiler's mode."""
+        self.programs: dict[Hashable, Any] = {}
+        """The compiled graphs."""
         self.obstacle: str | None = None
         """Why `fn` could not be compiled, so that it runs eagerly under `gs.jit`."""
 

@@ -15,7 +15,7 @@ With `N` for the global count of a kind, `M` for the count of this piece on all 
     a collective in the loss        as above        n R / M    M / R    as above         as above
 
 A collective mixes the ranks' gradients during the pass, so the factor must then be the same on every rank. A
-compiled graph cannot pause for the global counts, and is treated as micro-batches are.
+compiled graph that cannot pause for the global counts is treated as micro-batches are.
 
 On a CPU, the factor and the final divisor are both divided by `R`. The first division comes free with the
 copy into the buffer, and the second is then often by 1, which saves going over the whole buffer again.
@@ -50,7 +50,7 @@ def passes_of(plan: Plan, forward: Forward, piece: Piece) -> Sequence[PassPlan]:
 
 def _can_merge_passes(forward: Forward, piece: Piece) -> bool:
     """Whether the final counts can be known before the backward pass, so that all kinds can share one."""
-    return piece.number is None and not forward.is_compiled
+    return piece.number is None and forward.can_pause
 
 
 def needs_global_counts(plan: Plan, forward: Forward, piece: Piece) -> bool:

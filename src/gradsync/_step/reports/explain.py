@@ -13,6 +13,7 @@ from gradsync._guard.channels import channel_of
 from gradsync._step.arguments.call import Call
 from gradsync._step.arguments.distributed import describe_gathering
 from gradsync._step.arguments.options import StepConfig
+from gradsync._step.compiled.gradient_graph import as_compiled
 from gradsync._step.forward import dry_run
 from gradsync._step.gradients.backward import eager_passes, run_backward
 from gradsync._step.losses.accumulator import Accumulator
@@ -83,6 +84,7 @@ def _explain(call: Call, by_loss: Call) -> Explanation:
     options = call.options
     accumulator, sink = Accumulator(call.state, call.dtype), _Reached(call)
     passes, short_passes, count_exchanges, obstacle = 0, 0, 0, None
+    is_late = bool(call.batches)  # Whether several counts are added up only at the end.
     has_peers = options.sync and channel_of(options.group).size > 1
     for piece in call.pieces():
         with dry_run(call, piece, accumulator.state, keep_collectives=has_peers) as forward:
@@ -90,7 +92,8 @@ def _explain(call: Call, by_loss: Call) -> Explanation:
             if not options.differentiates:
                 continue
             plan, counts = call.plan(forward.losses.kinds), read_on_host(forward.losses.counts)
-            as_run = forward._replace(run=None) if options.compile else forward
+            as_run = as_compiled(call, forward) if options.compile else forward
+            is_late = is_late or not as_run.can_pause
             count_exchanges += needs_global_counts(plan, as_run, piece)
             if options.sync:
                 planned = Weighting(passes_of(plan, as_run, piece), counts)
@@ -113,7 +116,9 @@ def _explain(call: Call, by_loss: Call) -> Explanation:
             notes.insert(0, f"None or of count 0 in this batch, and may reach more in another: {empty}")
         history = call.cache.history
         notes.append(f"Engine: {history.engine}" + (f", since {history.reason}" if history.reason else ""))
-    size, traffic = _traffic(call, accumulator, count_exchanges) if options.sync else (0, "0 all-reduces")
+    size, traffic = (
+        _traffic(call, accumulator, count_exchanges, is_late) if options.sync else (0, "0 all-reduces")
+    )
     notes.append(f"On the wire: {size:,} bytes in {traffic}")
     if call.modules.is_distributed:
         notes.append(f"Distributed modules: {describe_gathering(call.modules, options, call.blocks)}")
@@ -154,14 +159,14 @@ def _row(
     ]
 
 
-def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int) -> tuple[int, str]:
+def _traffic(call: Call, accumulator: Accumulator, count_exchanges: int, is_late: bool) -> tuple[int, str]:
     """The bytes that the step sums over the ranks, and the collectives that carry them."""
     channel = channel_of(call.options.group)
     wire = call.wire_options(channel)
     state = call.replicated.transfer(accumulator.state, call.dtype, channel, wire.device)
     plan = call.plan(accumulator.kinds, None if state is None else state.layout, wire)
     collectives = plan.layout.schedule(plan.layout.default_order)[1].collectives
-    if plan.combines_counts and (call.batches or call.options.compile):
+    if plan.combines_counts and is_late:
         count_exchanges += 1
     collectives += plan.counts_manifest.collectives * count_exchanges
     if call.blocks is not None:
