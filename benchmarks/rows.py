@@ -7,6 +7,7 @@ from typing import NamedTuple
 import bare
 import batchnorm
 import contests
+import jitted
 import optimizers
 import torch
 
@@ -19,6 +20,7 @@ class Row(NamedTuple):
     is_cpu_only: bool = False
     needs: str | None = None
     """An optional package."""
+    ranks: int = 2
 
 
 # The layers, their width, and the rows of a rank's batch.
@@ -53,6 +55,19 @@ ROWS = {
         partial(contests.against_jax, size=DEEP),
         is_cpu_only=True,
         needs="jax",
+    ),
+    "jit": Row(
+        "The tree with clipping and AdamW, `gs.jit`",
+        "DDP under `torch.compile`, `clip_grad_norm_`, fused AdamW",
+        partial(jitted.against_ddp, size=DEEP),
+    ),
+    "jit-jax": Row(
+        "The same in a world of one",
+        "`jax.jit` with Optax",
+        partial(jitted.against_jax, size=DEEP),
+        is_cpu_only=True,
+        needs="optax",
+        ranks=1,
     ),
     "deep-fused": Row(
         "The tree with clipping and fused AdamW, `donate=True`",

@@ -78,7 +78,9 @@ def main():
             show(row.title, row.baseline, f"skipped: {reason}", "", "", "")
         else:
             prefix = IN_NAMESPACE if row.has_slow_link else ()
-            cells = torchrun("timing.py", name, *options, prefix=prefix, seconds=900 + 2 * args.seconds)
+            cells = torchrun(
+                "timing.py", name, *options, ranks=row.ranks, prefix=prefix, seconds=900 + 2 * args.seconds
+            )
             show(row.title, row.baseline, cells)
 
     if weighed := [name for name in args.rows or names if name in memory.ROWS]:
