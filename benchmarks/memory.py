@@ -1,6 +1,6 @@
 """Print one candidate's peak memory, in units of its parameters' bytes. `run.py` starts this under torchrun.
 
-The model has 256 MiB of parameters and hardly any activations. On a CPU the peak is that of the process's
+Most models have 256 MiB of parameters, and all hardly any activations. On a CPU the peak is that of the process's
 resident memory over five steps, less what it held before the model was built, on the rank that needs most.
 """
 
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import contests
 import models
+import sharding
 import torch
 
 import gradsync as gs
@@ -41,6 +42,14 @@ def sharded(model, x, overlap):
     return step
 
 
+def by_block(model, x, loss=models.squared_error):
+    return sharding.training(gs.distribute(model), loss, x)[0]
+
+
+def with_penalty(model, x):
+    return models.squared_error(model, x) + gs.penalties.r1(model, x)
+
+
 def ddp(model, x):
     return contests.ddp_step(model, models.squared_error, x)[0]
 
@@ -55,6 +64,8 @@ class Row(NamedTuple):
     title: str
     ranks: int
     make_step: Callable
+    layers: int = 16
+    width: int = 2048
 
 
 ROWS = {
@@ -73,6 +84,15 @@ ROWS = {
     "memory-overlap": Row("The same, `overlap=True`", 4, functools.partial(sharded, overlap=True)),
     "memory-ddp-adamw": Row("Fused AdamW under DDP", 4, functools.partial(torch_adamw, uses_fsdp=False)),
     "memory-fsdp": Row("Fused AdamW under FSDP2", 4, functools.partial(torch_adamw, uses_fsdp=True)),
+    "memory-blocks": Row("64 layers, fused AdamW, a block at a time", 4, by_block, 64, 1024),
+    "memory-blocks-penalty": Row(
+        "The same with a gradient penalty", 4, functools.partial(by_block, loss=with_penalty), 64, 1024
+    ),
+    "memory-blocks-fsdp": Row(
+        "The same under FSDP2, with no penalty", 4, functools.partial(torch_adamw, uses_fsdp=True), 64, 1024
+    ),
+    "memory-blocks-64": Row("64 layers of width 512, a block at a time", 4, by_block, 64, 512),
+    "memory-blocks-640": Row("The same with 640 layers", 4, by_block, 640, 512),
 }
 
 
@@ -90,11 +110,11 @@ def reset_peak(device):
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def train(make_step, width, device):
+def train(row, width, device):
     """Take five steps, and return the size of the parameters."""
     torch.manual_seed(0)
-    model, x = models.mlp([width] * 17).to(device), torch.randn(8, width, device=device)
-    size, step = sum(p.nbytes for p in model.parameters()), make_step(model, x)
+    model, x = models.mlp([width] * (row.layers + 1)).to(device), torch.randn(8, width, device=device)
+    size, step = sum(p.nbytes for p in model.parameters()), row.make_step(model, x)
     reset_peak(device)
     for _ in range(5):
         step()
@@ -106,10 +126,10 @@ def main():
     parser.add_argument("row", choices=ROWS)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    world, make_step = gs.init(device=args.device), ROWS[args.row].make_step
-    train(make_step, 8, world.device)  # This loads the code that a step needs.
+    world, row = gs.init(device=args.device), ROWS[args.row]
+    train(row._replace(layers=16), 8, world.device)  # This loads the code that a step needs.
     before = used_bytes(world.device)
-    size = train(make_step, 2048, world.device)
+    size = train(row, row.width, world.device)
     peaks = gs.all_gather(torch.tensor([(used_bytes(world.device, peak=True) - before) / size]))
     if world.is_main:
         print(f"{peaks.max():.2f}")

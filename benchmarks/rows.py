@@ -9,6 +9,7 @@ import batchnorm
 import contests
 import jitted
 import optimizers
+import sharding
 import torch
 
 
@@ -28,6 +29,7 @@ DEEP, WIDE = (24, 64, 64), (4, 2048, 32)
 deep = partial(contests.stack, size=DEEP)
 by_hand = partial(bare.contest, size=DEEP)
 sharded = partial(contests.stack_training, size=(12, 1024, 32), fused=True, clips=False, is_sharded=True)
+by_block = partial(sharding.beside_fsdp, size=(12, 1024, 32))
 BY_HAND, TORCHJD = "eager double backward, flat all-reduce", "TorchJD, reduced by hand"
 COUNTED = "DDP, counts reduced by hand"
 SLOW = {"has_slow_link": True, "is_cpu_only": True}
@@ -115,6 +117,16 @@ ROWS = {
     "batchnorm": Row("Convolutional net, synced BatchNorm", "DDP, BatchNorm by hand", batchnorm.contest),
     "sharded": Row("12 layers of width 1024, sharded, fused AdamW", "DDP", sharded),
     "sharded-fsdp": Row("The same", "FSDP2", partial(sharded, uses_fsdp=True)),
+    "blocks": Row("The same as a module, a block at a time", "FSDP2", by_block),
+    "blocks-slow": Row("The same, slow link", "FSDP2", by_block, **SLOW),
+    "blocks-growth": Row(
+        "160 blocks of width 512", "ten steps of 16 blocks", partial(sharding.growth, size=(16, 512, 32))
+    ),
+    "blocks-tiny": Row(
+        "100 layers of width 64, a distributed module, fused AdamW",
+        "The same, not distributed",
+        partial(sharding.beside_whole, size=(100, 64, 64)),
+    ),
     "slow": Row(
         "12 layers of width 1024, slow link",
         "DDP, best bucket size",
