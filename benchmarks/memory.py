@@ -1,6 +1,6 @@
 """Print one candidate's peak memory, in units of its parameters' bytes. `run.py` starts this under torchrun.
 
-Most models have 256 MiB of parameters, and all hardly any activations. On a CPU the peak is that of the process's
+Most models have 256 MiB of parameters. None has many activations. On a CPU the peak is that of the process's
 resident memory over five steps, less what it held before the model was built, on the rank that needs most.
 """
 

@@ -17,10 +17,10 @@ WIDTH = 5
 @contextlib.contextmanager
 def small_units():
     """Gather every block by itself, as if it were large."""
-    units._units.cache_clear()
+    units._known.clear()
     with mock.patch.object(units, "_MIN_UNIT_BYTES", 0):
         yield
-    units._units.cache_clear()
+    units._known.clear()
 
 
 class Block(nn.Module):

@@ -1,6 +1,7 @@
 """A distributed module, gathered a block at a time, gives one process's result."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -263,11 +264,11 @@ def test_what_would_be_lost_is_refused(ranks):
     def job(world):
         model, x, kept = distributed(build()), data(), []
 
-        for name in ["stem.weight", "layers.1.up.weight"]:
+        for name, alias in itertools.product(["stem.weight", "layers.1.up.weight"], ["T", "data"]):
 
-            def writes(model, x, name=name):
+            def writes(model, x, name=name, alias=alias):
                 with torch.no_grad():
-                    model.get_parameter(name)[0].clamp_(max=0)
+                    getattr(model.get_parameter(name), alias).mul_(2)
                 return fit(model, x)
 
             with refused(name, "in place"):

@@ -4,10 +4,9 @@ A *unit* is what one gather brings and one reduce-scatter takes away: a block, o
 each of which a collective would cost more than its memory is worth.
 """
 
-import functools
 import math
-from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,18 +14,20 @@ from torch import Tensor
 from gradsync._collectives.shards import is_shared_by, shard_channel
 from gradsync._guard.channel import Channel
 from gradsync._guard.manifest import Manifest, digest
+from gradsync._recent import keep_recent
+from gradsync._torch.dtensor import specs_of
 from gradsync._torch.modules import named_tensors
 from gradsync._transport.world import Group
 from gradsync._tree.blocks import blocks_of
 from gradsync._tree.distributed import Placement, is_distributed, sharding_of
 from gradsync._tree.leaves import Spec
 from gradsync._tree.modules import PassedModule
-from gradsync._tree.signature import Signature, signature_of
-from gradsync._tree.structure import flatten, join
+from gradsync._tree.structure import join
 from gradsync._wire.gather_shards import GatherLayout
 from gradsync._wire.layout import ShardedLayout, runs
 
 _MIN_UNIT_BYTES = 2**20
+_known: dict[Hashable, "Units | None"] = {}
 
 
 class Leaf(NamedTuple):
@@ -63,8 +64,11 @@ class Units:
         self.wire_device = shard_channel(placement).wire_device(self.device)
         self.all: list[Unit] = []
         self.parts_size = 0
-        for run in runs(blocks, _bytes, _MIN_UNIT_BYTES):
-            self._add([leaf for block in run for leaf in block])
+        merged = [[leaf for block in run for leaf in block] for run in runs(blocks, _bytes, _MIN_UNIT_BYTES)]
+        if _bytes(merged[-1]) < _MIN_UNIT_BYTES:
+            merged[-2:] = [[leaf for run in merged[-2:] for leaf in run]]
+        for leaves in merged:
+            self._add(leaves)
         self.unit_of = {index: number for number, unit in enumerate(self.all) for index in unit.inputs}
         """The unit of each input that is in one."""
         described = [(x.name, str(x.spec), x.input is None) for unit in self.all for x in unit.leaves]
@@ -103,19 +107,21 @@ def find_units(
                     owners[id(x)] = None if id(x) in owners else label
     if not owners:
         return None
-    signature = signature_of(*flatten([x for _, x in parameters]), "the distributed module")
+    tensors: list[Any] = [x for _, x in parameters]
     traits = tuple([(name, owners.get(id(x)), inputs.get(id(x))) for name, x in parameters])
-    return _units(signature, traits, group)
+    # Meshes over different process groups may compare equal, so their ids tell them apart.
+    key = traits, tuple(specs_of(tensors)), tuple([id(x.device_mesh) for x in tensors]), group
+    if key not in _known:
+        keep_recent(_known, key, _units(list(map(Spec.of, tensors)), traits, group), 32)
+    return _known[key]
 
 
-@functools.lru_cache(maxsize=32)
 def _units(
-    signature: Signature, traits: tuple[tuple[str, str | None, int | None], ...], group: Group
+    specs: Sequence[Spec], traits: Sequence[tuple[str, str | None, int | None]], group: Group
 ) -> Units | None:
     blocks: dict[str, list[Leaf]] = {}
     first: tuple[Placement, Channel, torch.device] | None = None
-    for position, (name, block, index) in enumerate(traits):
-        spec = signature.specs[position]
+    for position, (spec, (name, block, index)) in enumerate(zip(specs, traits, strict=True)):
         placement = sharding_of(spec.placement)
         # A deferred tensor cannot be a lazy conjugate, which the derivative of a complex operator makes.
         if block is None or placement is None or spec.dtype.is_complex or not is_shared_by(placement, group):

@@ -87,7 +87,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
             losses, _, aux = call_fn([])
             tags, applied = scope.state(Tags).produced, applied_modules(scope.state(ModuleCalls), [])
         if call.modules.is_distributed:
-            call.modules.check_stand_ins(())
+            call.modules.check_stand_ins((), call.channel)
         yield Forward(losses.map(_released), None, release(aux), tags, applied=applied)
         return
 
@@ -126,7 +126,7 @@ def run_eagerly(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         losses, new_state, aux = run.result
         scope = run.scope
         if call.modules.is_distributed:
-            call.modules.check_stand_ins(run.leaves())
+            call.modules.check_stand_ins(run.leaves(), call.channel)
         if scope.level > 0:
             call.modules.store_buffers()
         yield Forward(

@@ -1,5 +1,6 @@
 """Making a `DTensor` around a local shard, in a fraction of the time that `DTensor.from_local` takes."""
 
+import functools
 import importlib
 from collections.abc import Iterable
 from typing import Any
@@ -10,11 +11,18 @@ from torch import Tensor
 
 def new_dtensor(local: Tensor, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> Tensor:
     """The row-major `DTensor` of this global `shape` that holds `local`. It records no graph."""
+    return _holding(local, _spec(id(mesh), mesh, placements, shape, local.dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec(
+    mesh_id: int, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype
+) -> Any:
+    """Meshes over different process groups may compare equal, so the id tells them apart."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta  # The import takes a second.
 
     whole = torch.empty(shape, device="meta")
-    spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
-    return _holding(local, spec)
+    return DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), dtype))
 
 
 def dtensor_like(local: Tensor, leaf: Any) -> Tensor:

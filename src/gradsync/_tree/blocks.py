@@ -9,6 +9,7 @@ from typing import TypeAlias
 from torch import nn
 
 from gradsync._errors import UsageError
+from gradsync._torch.modules import SUBMODULES, named_tensors
 from gradsync._tree.structure import join
 
 Blocks: TypeAlias = type[nn.Module] | Iterable[type[nn.Module]] | Callable[[nn.Module], bool] | None
@@ -64,13 +65,13 @@ def _outermost(
     seen = {id(module)}
 
     def search(prefix: str, parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        for name, child in parent.named_children():
-            if id(child) in seen:
+        for name, child in vars(parent)[SUBMODULES].items():
+            if child is None or id(child) in seen:
                 continue
             seen.add(id(child))
             if not is_block(parent, child):
                 yield from search(join(prefix, name), child)
-            elif next(child.parameters(), None) is not None:
+            elif named_tensors(child)[0]:
                 yield join(prefix, name), child
 
     return list(search("", module))

@@ -4,6 +4,7 @@ A distributed leaf is cut along dimension 0 over the last dimension of its mesh,
 whole on every rank. It is replicated over any other dimension of the mesh.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -37,13 +38,20 @@ class Placement(NamedTuple):
 
     def wrap(self, local: Tensor, shape: Sequence[int]) -> Tensor:
         """The `DTensor` of this global `shape` that holds `local` on this rank. Nothing is sent."""
-        from torch.distributed.tensor import DTensor, Replicate, Shard  # The import takes a second.
-
-        placements = (Replicate(),) * (self.mesh.ndim - 1) + (Shard(0) if self.is_sharded else Replicate(),)
+        placements = _placements(self.mesh.ndim, self.is_sharded)
         if local.requires_grad:
+            from torch.distributed.tensor import DTensor
+
             whole = torch.empty(shape, device="meta")
             return DTensor.from_local(local, self.mesh, placements, shape=whole.shape, stride=whole.stride())
         return new_dtensor(local, self.mesh, placements, tuple(shape))
+
+
+@functools.cache
+def _placements(dims: int, is_sharded: bool) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate, Shard  # The import takes a second.
+
+    return (Replicate(),) * (dims - 1) + (Shard(0) if is_sharded else Replicate(),)
 
 
 def is_distributed(leaf: Any) -> bool:

@@ -45,10 +45,11 @@ class GatherLayout:
         """The whole leaves. It empties `results`, so that each is freed once it has been read."""
         whole = {}
         for group, sizes in self._groups:
-            for index, columns in zip(group, results.pop(0).split(sizes, 1), strict=True):
+            parts = torch.split_with_sizes_copy(results.pop(0), sizes, 1) if sizes[1:] else [results.pop(0)]
+            for index, part in zip(group, parts, strict=True):
                 (rows, *rest), device = self._specs[index].shape, self._specs[index].device
-                leaf = columns.contiguous().view(self._ranks * self._rows[index], *rest)
-                whole[index] = (leaf if len(leaf) == rows else leaf[:rows]).to(device)
+                leaf = part.view(self._ranks * self._rows[index], *rest)
+                whole[index] = (leaf if leaf.shape[0] == rows else leaf[:rows]).to(device)
         return [whole[index] for index in range(len(whole))]
 
 

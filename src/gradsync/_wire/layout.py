@@ -89,6 +89,7 @@ class ShardedLayout(Layout):
             spec._replace(shape=(math.ceil(spec.shape[0] / shards), *spec.shape[1:])) for spec in self._whole
         )
         self.part_size, self.size = self.size, self.size * shards
+        self._own_rows = [spec.local.shape[0] for spec in self._whole]
 
     def views(self, flat: Tensor) -> list[Tensor]:
         return [
@@ -99,8 +100,8 @@ class ShardedLayout(Layout):
     def encode(self, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
         encoded = []
         for leaf in super().encode(leaves):
-            rows = math.ceil(len(leaf) / self.shards)
-            encoded.append(padded(leaf, rows * self.shards).unflatten(0, (self.shards, rows)))
+            rows = math.ceil(leaf.shape[0] / self.shards)
+            encoded.append(torch.unflatten(padded(leaf, rows * self.shards), 0, (self.shards, rows)))
         return encoded
 
     def contents(self, views: list[Tensor]) -> list[Tensor]:
@@ -109,7 +110,7 @@ class ShardedLayout(Layout):
     def read_part(self, part: Tensor) -> list[Tensor]:
         """This rank's shard of each leaf, from its part of the buffer."""
         shards = self.read(super().views(part))
-        return [shard[: spec.local.shape[0]] for shard, spec in zip(shards, self._whole, strict=True)]
+        return [x if x.shape[0] == n else x[:n] for x, n in zip(shards, self._own_rows, strict=True)]
 
 
 def runs(items: Sequence[_T], size_of: Callable[[_T], int], limit: int) -> Iterator[tuple[_T, ...]]:
@@ -124,7 +125,8 @@ def runs(items: Sequence[_T], size_of: Callable[[_T], int], limit: int) -> Itera
 
 def padded(leaf: Tensor, rows: int) -> Tensor:
     """`leaf`, with rows of zeros added until it has `rows`."""
-    return leaf if len(leaf) == rows else torch.cat([leaf, leaf.new_zeros(rows - len(leaf), *leaf.shape[1:])])
+    missing = rows - leaf.shape[0]
+    return torch.cat([leaf, leaf.new_zeros(missing, *leaf.shape[1:])]) if missing else leaf
 
 
 def _width(dtype: torch.dtype) -> int:

@@ -12,7 +12,6 @@ from gradsync._collectives.shards import checked_shards, gather_tree
 from gradsync._guard.channels import channel_of
 from gradsync._step.arguments.modules import CallModules
 from gradsync._step.arguments.options import Options
-from gradsync._torch.modules import is_compiled
 from gradsync._torch.subclasses import bypassing_subclasses
 from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import widest_real
@@ -68,7 +67,7 @@ def describe_gathering(modules: CallModules, options: Options, gatherer: Gathere
 def _obstacle(modules: CallModules, options: Options) -> str | None:
     """Why the call cannot go a block at a time, or `None` if it can."""
     if options.compile or any(
-        is_compiled(sub) for passed in modules.passed for sub in passed.module.modules()
+        modules.binding(x).has_compiled_part for x in modules.passed if modules.holds_shards(x)
     ):
         return "a compiled graph takes all its parameters at once"
     if not options.sync:

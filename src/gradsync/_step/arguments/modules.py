@@ -8,6 +8,7 @@ which under plain autograd is differentiated as if it were the module's own.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,12 +24,14 @@ from gradsync._binding.substitution import ModuleCall, StatefulCall
 from gradsync._blocks.deferred import write_error
 from gradsync._context import Setting
 from gradsync._errors import UsageError, listing
+from gradsync._guard.channel import Channel
 from gradsync._torch.autograd import tensor_hooks, write_counts
 from gradsync._torch.clones import clone_each
 from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._torch.modules import BUFFERS, named_tensors, posing_as_parameters
-from gradsync._tree.distributed import has_distributed
+from gradsync._tree.distributed import has_distributed, local_of, own_rows, placement_of
 from gradsync._tree.modules import PassedModule, modules_among
+from gradsync._tree.scalars import vector
 from gradsync._tree.structure import NAMESPACE, flatten
 
 
@@ -57,13 +60,21 @@ class CallModules:
         self.whole: dict[int, Tensor] = {}
         """For each distributed parameter, by its id, the tensor that fn sees."""
         self.is_substituted = bool(self.passed) and needs_substitution
+        self._bindings: dict[int, Binding] = {}
 
     def __bool__(self) -> bool:
         return bool(self.passed)
 
     def check(self) -> None:
         for passed in self.passed:
-            check_kinds(passed.module, self.is_substituted or self._is_distributed(passed))
+            check_kinds(passed.module, self.is_substituted or self.holds_shards(passed))
+
+    def binding(self, passed: PassedModule) -> Binding:
+        """The pieces of a call share one, for as long as they leave the module's structure alone."""
+        known = self._bindings.get(id(passed.module))
+        if known is None or not known.is_current():
+            known = self._bindings[id(passed.module)] = Binding(passed.module)
+        return known
 
     def stand_in(self, whole: dict[int, Tensor], inputs: Container[int]) -> None:
         """Have fn see `whole` for the distributed parameters. `inputs` has the ids of the differentiated."""
@@ -75,22 +86,29 @@ class CallModules:
                     leaf.register_hook(hook)
         self._writes = write_counts(list(whole.values()))
 
-    def check_stand_ins(self, leaves: Sequence[Tensor]) -> None:
+    def check_stand_ins(self, leaves: Sequence[Tensor], channel: Channel | None) -> None:
         """Raise if fn wrote to a stand-in, or if a distributed parameter is among its graph's `leaves`."""
         counts = zip(self.whole, write_counts(list(self.whole.values())), self._writes, strict=True)
         if written := {key for key, now, before in counts if now != before}:
-            raise write_error(self._names(written)[0])
+            raise write_error(min(map(self._names.__getitem__, written)))
+        # A write through `.data` is not counted, so each rank compares its own rows.
+        copies = [(x, y) for x in self.parameters if type(y := self.whole.get(id(x))) is Tensor]
+        if changes := {id(x): _has_changed(y, x) for x, y in copies if y.shape == x.shape}:
+            names = [self._names[key] for key in changes]
+            flags = vector(list(changes.values()), torch.float32, copies[0][1].device)
+            (channel or Channel(None)).check(flags, functools.partial(_first_write, names))
         if direct := self.whole.keys() & map(id, leaves):
             raise UsageError(
-                f"The loss uses the shards of {listing(self._names(direct))}, through a reference from "
-                "outside the call, so that part of the gradient would be lost. Read the parameter from the "
-                "module that fn is given."
+                f"The loss uses the shards of {listing(sorted(self._names[key] for key in direct))}, through "
+                "a reference from outside the call, so that part of the gradient would be lost. Read the "
+                "parameter from the module that fn is given."
             )
 
-    def _names(self, ids: Container[int]) -> list[str]:
-        return [name for passed in self.passed for name, x in passed.parameters.items() if id(x) in ids]
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(x): name for passed in self.passed for name, x in passed.parameters.items()}
 
-    def _is_distributed(self, passed: PassedModule) -> bool:
+    def holds_shards(self, passed: PassedModule) -> bool:
         return self.is_distributed and has_distributed(list(passed.parameters.values()))
 
     def enter(self, scope: Scope, originals: Sequence[Tensor], tracked: Sequence[Tensor]) -> None:
@@ -98,13 +116,13 @@ class CallModules:
         if self.is_substituted:
             stand_ins = self.whole | dict(zip(map(id, originals), tracked, strict=True))
             for passed in self.passed:
-                params = _substitute(passed, stand_ins, scope)
+                params = _substitute(passed, self.binding(passed), stand_ins, scope)
                 scope.state(ModuleCalls).runs.append(ModuleRun(passed.module, params, passed.parameters, {}))
         elif self.is_distributed or any(self.buffers):
             snapshots = []
             for passed in self.passed:
-                if self._is_distributed(passed):
-                    _substitute(passed, self.whole, scope)
+                if self.holds_shards(passed):
+                    _substitute(passed, self.binding(passed), self.whole, scope)
                 elif passed.buffers:
                     snapshots.append(_Buffers(passed.module).snapshot)
             scope.exits.enter_context(Setting(surroundings, (*surroundings.get(), *snapshots)))
@@ -125,8 +143,8 @@ class CallModules:
         own = {id(x): x for x in self.parameters}
         whole = {key: nn.Parameter(x.detach(), own[key].requires_grad) for key, x in self.whole.items()}
         with scope.exits:
-            for passed in filter(self._is_distributed, self.passed):
-                _substitute(passed, whole, scope)
+            for passed in filter(self.holds_shards, self.passed):
+                _substitute(passed, self.binding(passed), whole, scope)
             yield
 
     def read_buffers(self) -> None:
@@ -146,6 +164,15 @@ class CallModules:
         self.buffers = [module.buffers for module in self.passed]
 
 
+def _has_changed(whole: Tensor, parameter: Tensor) -> Tensor:
+    shard, rows = local_of(parameter), own_rows(whole.detach(), placement_of(parameter))
+    return ((rows != shard) & (shard == shard)).any()
+
+
+def _first_write(names: Sequence[str], flags: Sequence[float]) -> UsageError | None:
+    return next(map(write_error, itertools.compress(names, flags)), None)
+
+
 class _Buffers:
     """Lets `gs.checkpoint` recompute with the buffers that a module had at the first run."""
 
@@ -160,8 +187,9 @@ class _Buffers:
         return ModuleCall(self._binding, {}, None).snapshot()
 
 
-def _substitute(passed: PassedModule, stand_ins: Mapping[int, Tensor], scope: Scope) -> dict[str, Tensor]:
-    binding = Binding(passed.module)
+def _substitute(
+    passed: PassedModule, binding: Binding, stand_ins: Mapping[int, Tensor], scope: Scope
+) -> dict[str, Tensor]:
     params = {name: stand_ins[id(x)] for name, x in passed.parameters.items() if id(x) in stand_ins}
     call = ModuleCall(binding, params, None)
     if func_level():  # It refuses a write to a tensor from outside.
