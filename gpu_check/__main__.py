@@ -29,6 +29,8 @@ def all_checks(gpus):
         features.collectives_in_a_loss,
         features.overlap,
         features.sharding,
+        features.blocks,
+        features.local_experts,
         features.save_and_resume,
         features.init_and_gathered,
         features.all_to_all,
@@ -37,7 +39,11 @@ def all_checks(gpus):
     if two != sharing:
         checks += [Check(transport.collectives, sharing), Check(features.engines, sharing)]
     checks += [Check(transport.drifted_replica, two)]
-    never_waiting = features.module_as_the_parameters, features.steady_step_never_waits
+    never_waiting = [
+        features.module_as_the_parameters,
+        features.steady_step_never_waits,
+        features.blocks_never_wait,
+    ]
     checks += [Check(fn, setting) for fn in never_waiting for setting in queued]
     checks += [Check(benchmark.speed_beside_ddp, setting) for setting in (one, two)]
     tests = [cuda_tests.step_tests, cuda_tests.optimizer_tests, cuda_tests.compiled_step_test]

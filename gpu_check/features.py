@@ -258,6 +258,49 @@ def sharding(world):
         assert_close(gs.replicate(params), expected, 1e-8)
 
 
+def blocks(world):
+    """A block at a time: with a penalty, under a checkpoint and autocast, and with work on rank 0 alone."""
+    model, x = mlp(3, WIDE, WIDE + 1, WIDE, WIDE, 1), randn(11, 3)
+    ours, own = gs.distribute(replica(model, world)), share(x, world)
+
+    def fit(model, x):
+        return row_mean(model(x))
+
+    def penalty(model, x):
+        return row_mean(gs.penalties.input_grad(model, x))
+
+    def recomputed(model, x):
+        return row_mean(torch_checkpoint(model, x))
+
+    def mixed(model, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return row_mean(model(x).float())
+
+    expected = plain_grads(model(x).square().mean(), model)
+    second = plain_grads(plain_slope(model, x).square().mean(), model)
+    for loss, grads in [(fit, expected), (penalty, second), (recomputed, expected)] * 2:
+        assert_close(gs.replicate(gs.grad(loss)(ours, own)), grads)
+    pieces = gs.Microbatches(list(x.to(world.device).split(6)) if world.is_main else [])
+    assert_close(gs.replicate(gs.grad(fit)(ours, pieces)), expected)
+    narrow = gs.replicate(gs.grad(mixed)(gs.distribute(replica(model, world).float()), own.float()))
+    for name, grad in narrow.items():
+        assert (grad.cpu() - expected[name]).norm() < 0.1 * expected[name].norm()
+
+
+def local_experts(world):
+    """Each rank applies its own experts to all ranks' rows."""
+    whole, x = {"scale": randn(3), "experts": randn(4, 3, 3)}, randn(11, 3)
+    expected = torch.func.grad(lambda p: ((x * p["scale"]) @ p["experts"]).tanh().sum(0).square().mean())(
+        whole
+    )
+    params = gs.distribute({name: leaf.to(world.device) for name, leaf in whole.items()})
+
+    def loss(p, x):
+        return gs.all_sum((gs.all_gather(x * p["scale"]) @ p["experts"]).tanh().sum(0)).square().mean()
+
+    assert_close(gs.replicate(gs.grad(loss, local="experts")(params, share(x, world))), expected)
+
+
 def save_and_resume(world):
     """One sharded step, then a second on a module from the meta device that gs.load has filled."""
     model, x, path = mlp(3, 5, 1), randn(11, 3), Path(tempfile.gettempdir()) / "checkpoint"
@@ -353,4 +396,17 @@ def steady_step_never_waits(world):
             with never_waiting(world.device) if number > 1 else contextlib.nullcontext():
                 run = train(apply, options, *run)
         assert_close(gs.replicate(run[0]), expected, 1e-5)
+    return None if world.device.type == "cuda" else "results only: a CPU has nothing to wait for"
+
+
+def blocks_never_wait(world):
+    """A steady step on a distributed module, with a count on the device."""
+    model, x = mlp(3, WIDE, WIDE, WIDE, 2), randn(11, 3)
+    expected = plain_grads(model(x).square().mean(), model)
+    ours, x = gs.distribute(replica(model, world)), share(x, world)
+    step = gs.grad(lambda m, x: gs.Mean.of(m(x).square().mean(), x[:, 0].isfinite().sum()))
+    for number in range(4):
+        with never_waiting(world.device) if number > 1 else contextlib.nullcontext():
+            grads = step(ours, x)
+    assert_close(gs.replicate(grads), expected)
     return None if world.device.type == "cuda" else "results only: a CPU has nothing to wait for"

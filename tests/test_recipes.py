@@ -168,8 +168,7 @@ def test_token_weights(follow):
 
 
 def test_parameters_that_differ_by_rank(follow):
-    run = follow("Parameters that differ by rank", "module_grads(model), centres.detach(), centres.grad")
-    shared, slices, slice_grads = zip(*run.results, strict=True)
-    centres = torch.cat(slices).requires_grad_()
-    assert_all_have(shared, grads_of(run.model, F.cross_entropy(run.model(run.x) @ centres.T, run.y)))
-    assert_exact(torch.cat(slice_grads), centres.grad)
+    run = follow("Parameters that differ by rank", "gs.replicate((centres, grads))")
+    centres = run.results[0][0].clone().requires_grad_()
+    trunk = grads_of(run.model, F.cross_entropy(run.model(run.x) @ centres.T, run.y))
+    assert_all_have([grads for _, grads in run.results], {"trunk": trunk, "centres": centres.grad})

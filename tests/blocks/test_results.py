@@ -176,6 +176,16 @@ def test_a_module_that_is_not_differentiated(by_block):
     by_block(2, job)
 
 
+def test_under_jit_the_blocks_run_eagerly(by_block):
+    def job(world):
+        whole, x = build(), data()
+        step = gs.jit(lambda model, x: gs.grad(fit)(model, x))
+        check(step, distributed(whole), plain(whole, lambda m: fit(m, x)), gs.shard(x))
+        assert "distributed parameters" in repr(step.explain())
+
+    by_block(2, job)
+
+
 def test_autocast_and_bfloat16(by_block):
     def job(world):
         def mixed(model, x):

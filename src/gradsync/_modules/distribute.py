@@ -36,7 +36,7 @@ def distribute(
     """Shard parameters over the ranks, so that each holds 1/N of them, their gradients and optimizer state.
 
     Every floating leaf is cut along dimension 0 into a `DTensor`, and a 0-d leaf is replicated. A transform
-    gathers such leaves for `fn`, and returns their gradients sharded alike.
+    gathers such leaves for `fn`, a module's a block at a time, and returns their gradients sharded alike.
 
     A module that was built on the meta device moves to `world.device`, where a rank gets only its shards.
     Using one of its tensors is an error until `init` or `gs.load` has filled it.
