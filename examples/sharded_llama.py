@@ -41,7 +41,7 @@ def make_batch(rows, number, size):
 
 
 def losses(model, chosen, rejected):
-    """Both kinds of row share one forward pass, so each block's gradient can leave as soon as it is made."""
+    """Both kinds of row share one forward pass, since a second one would gather every block again."""
     tokens = torch.cat([chosen, rejected])
     logits = model(tokens[:, :-1], use_cache=False).logits
     surprise = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")

@@ -150,6 +150,19 @@ def test_tied_shared_repeated_frozen_and_idle_blocks(ranks):
     ranks(3, job)
 
 
+def test_a_hook_on_a_view_sees_the_sum_of_its_uses(by_block):
+    def job(world):
+        def loss(model, x):
+            weight = model.layers[0].up.weight.t()
+            weight.register_hook(torch.sign)
+            return (model(x) @ weight).sin().sum() + (model.stem(x) @ weight).sum()
+
+        whole, x = build(), data()
+        check(gs.grad(loss), distributed(whole), plain(whole, lambda m: loss(m, x)), x)
+
+    by_block(2, job)
+
+
 def test_a_module_that_is_not_differentiated(by_block):
     def job(world):
         whole, original, x = build(), build(seed=1), data()

@@ -13,6 +13,7 @@ from gradsync._torch.autograd import (
     is_in_function_forward,
     is_reentrant_checkpoint,
     is_running_function,
+    is_view_or_cast,
     next_node_number,
     node_number,
     number_of,
@@ -89,3 +90,11 @@ def test_hooks_modes_and_where_a_function_is():
     assert tensor_hooks(x) == [abs]
     with torch.device("meta"), bypassing_modes():
         assert torch.ones(()).is_cpu
+
+
+def test_the_node_of_a_transpose_or_a_cast_can_be_called():
+    x = torch.ones(2, 3, requires_grad=True)
+    for y in [x.t(), x.T, x.transpose(0, 1), x.double()]:
+        assert is_view_or_cast(y.grad_fn)
+        torch.testing.assert_close(y.grad_fn(y.detach()), x.detach())
+    assert not is_view_or_cast(x.sin().grad_fn)

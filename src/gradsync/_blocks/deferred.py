@@ -26,11 +26,14 @@ from gradsync._tree.structure import Tree
 
 
 class _Memory:
-    """What a deferred tensor shares with its views. `is_copy` marks a cast, which may be written."""
+    """What a deferred tensor shares with its views."""
 
-    def __init__(self, name: str, fetch: Callable[[], Tensor], is_copy: bool) -> None:
-        self.name, self.is_copy, self._fetch = name, is_copy, fetch
+    def __init__(self, name: str, fetch: Callable[[], Tensor], source: "_Memory | None" = None) -> None:
+        self.name, self._fetch = name, fetch
         self._kept: Tensor | None = None
+        self.source = source
+        """For a cast, the memory of the parameter."""
+        self.may_have_hooks = False
 
     def read(self) -> Tensor:
         return self._fetch() if self._kept is None else self._kept
@@ -60,11 +63,13 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if is_view(op):
             return args[0]._view(lambda x: op(x, *args[1:], **kwargs))
-        if op is CAST and kwargs.keys() == {"dtype"}:
-            return args[0]._cast(kwargs["dtype"])
+        if op is CAST:
+            if kwargs.keys() == {"dtype"} and args[0]._memory.source is None:  # A cast may yet be written.
+                return args[0]._cast(kwargs["dtype"])
+            args[0]._allow_hooks()  # The result is an ordinary tensor, on which a hook would not be seen.
         for x in written_arguments(op, args, kwargs):
             if isinstance(x, Deferred):
-                if not x._memory.is_copy or torch.Tag.inplace_view in op.tags:
+                if x._memory.source is None or torch.Tag.inplace_view in op.tags:
                     raise write_error(x._memory.name)
                 x._memory.keep()
         return op(*map(_values, args), **{key: _values(x) for key, x in kwargs.items()})
@@ -73,6 +78,10 @@ class Deferred(Tensor):
         """A kernel that takes an address, as Triton's do, may use it at any later time."""
         self._memory.keep()
         return self._read().data_ptr()
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        self._allow_hooks()
+        return super().register_hook(hook)
 
     def tolist(self) -> Any:
         return self._read().tolist()
@@ -86,6 +95,9 @@ class Deferred(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({self._memory.name!r}, shape={list(self.shape)}, dtype={self.dtype})"
 
+    def _allow_hooks(self) -> None:
+        (self._memory.source or self._memory).may_have_hooks = True
+
     def _view(self, view: Callable[[Tensor], Any]) -> Any:
         like, device, memory, read = view(self._like), self.device, self._memory, self._read
         if isinstance(like, Tensor):
@@ -98,16 +110,19 @@ class Deferred(Tensor):
 
     def _cast(self, dtype: torch.dtype) -> Tensor:
         read = self._read
-        if self._memory.is_copy:  # A later write to this tensor must not reach its cast.
-            return read().to(dtype, copy=True)
-        memory = _Memory(self._memory.name, lambda: read().to(dtype, copy=True), is_copy=True)
+        memory = _Memory(self._memory.name, lambda: read().to(dtype, copy=True), self._memory)
         return Deferred(torch.empty_like(self._like, dtype=dtype), self.device, memory, memory.read)
 
 
 def deferred(name: str, like: Tensor, device: torch.device, fetch: Callable[[], Tensor]) -> Tensor:
     """The stand-in for the parameter called `name`."""
-    memory = _Memory(name, fetch, is_copy=False)
+    memory = _Memory(name, fetch)
     return as_parameter(Deferred(like, device, memory, memory.read))
+
+
+def is_unhooked(x: Tensor) -> bool:
+    """Whether `x` is a stand-in with no hook on it, or on a view or a cast of it."""
+    return isinstance(x, Deferred) and not x._memory.may_have_hooks
 
 
 def with_values(tree: Tree) -> Tree:

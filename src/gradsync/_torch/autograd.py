@@ -87,6 +87,11 @@ def is_reentrant_checkpoint(node: Node) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 
 
+def is_view_or_cast(node: Node) -> bool:
+    """Whether `node` is that of a transpose or a cast. Calling it applies it to a gradient."""
+    return node.name() in ("TBackward0", "TransposeBackward0", "PermuteBackward0", "ToCopyBackward0")
+
+
 def is_error_node(node: Node) -> bool:
     return type(node) is _C._functions.Error
 

@@ -8,12 +8,12 @@ import collections
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
 from gradsync._autodiff.backward.cuts import through_gates
 from gradsync._autodiff.engines import backward_settings
@@ -52,6 +52,10 @@ class Accumulation:
 
     def __init__(self, inputs: Sequence[Tensor], graph: Graph, reentering: dict[str, bool]) -> None:
         self._inputs, self._graph, self._reentering = inputs, graph, reentering
+
+    @property
+    def nodes(self) -> Collection[Node]:
+        return self._graph.nodes
 
     def run(
         self,

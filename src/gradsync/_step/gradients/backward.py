@@ -1,17 +1,19 @@
 """The backward passes of one piece, and the way of their gradients into a sink."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from gradsync._autodiff.backward.accumulation import Accumulation
+from gradsync._autodiff.backward.accumulation import ONE_BY_ONE, Accumulation
 from gradsync._autodiff.backward.cuts import grad_through_gates
 from gradsync._autodiff.backward.passes import Objective, Pass, passes_for
 from gradsync._autodiff.backward.streaming import GradientStream
 from gradsync._autodiff.graph import reachable, user_function_name
 from gradsync._autodiff.scope import Scope
+from gradsync._blocks.parts import taking_parts
 from gradsync._collectives.averaging import average
 from gradsync._errors import UsageError
 from gradsync._step.arguments.call import Call
@@ -120,9 +122,10 @@ def run_passes(
             roots, seeds, anchors = backward.prepare(create_graph)
             if accumulation is not None:
                 kept = buckets if mask is None else _only(buckets, set(planned.inputs))
-                accumulation.run(
-                    roots, seeds, anchors, kept, deliver, retain=retain, is_sending=sink.is_sending
-                )
+                with _in_parts(inputs, kept, accumulation, deliver):
+                    accumulation.run(
+                        roots, seeds, anchors, kept, deliver, retain=retain, is_sending=sink.is_sending
+                    )
                 continue
             targets = [*map(inputs.__getitem__, planned.inputs), *anchors, *extra_targets]
             if len(buckets) > 1:
@@ -135,6 +138,18 @@ def run_passes(
                 grads = zip(planned.inputs, run_pass(roots, seeds, targets), strict=False)
                 for bucket in buckets:
                     deliver(bucket, {index: grad for index, grad in grads if grad is not None})
+
+
+def _in_parts(
+    inputs: Sequence[Tensor],
+    buckets: Mapping[int, Sequence[int]],
+    accumulation: Accumulation,
+    deliver: Callable[[int, Mapping[int, Tensor]], None],
+) -> contextlib.AbstractContextManager[None]:
+    if ONE_BY_ONE not in buckets:
+        return contextlib.nullcontext()
+    chosen = {index: inputs[index] for index in buckets[ONE_BY_ONE]}
+    return taking_parts(chosen, accumulation.nodes, functools.partial(deliver, ONE_BY_ONE))
 
 
 def _only(buckets: Mapping[int, Sequence[int]], inputs: set[int]) -> dict[int, list[int]]:
