@@ -12,7 +12,7 @@ import torch
 import gradsync
 from gradsync._autodiff.tracing import tracing
 from gradsync._optim import in_graph
-from gradsync._torch.compiler import never_compile, never_inline, vary_local_floats
+from gradsync._torch.compiler import never_compile, never_inline, outside_dynamo, vary_local_floats
 
 _TRACED = {"gs.Mean", "gs.LossScale", "gs.World", "gs.jit", "gs.Jitted"}
 _NODES = {"gs.all_finite", "gs.clip_by_global_norm", "gs.global_norm", "gs.Optimizer.step"}
@@ -24,8 +24,9 @@ _COMPILING = {"gs.grad", "gs.value_and_grad", "gs.value_and_jacobian", "gs.Step.
 def mark_boundaries() -> None:
     """Have dynamo run each public function as a whole, unless it is known to belong in a graph."""
     torch.compiler.allow_in_graph(in_graph.NODES)
+    outside_dynamo()  # It imports modules, which dynamo must not see.
     for name, function in _public_functions():
-        never_compile(function, callees=True)
+        never_compile(function, callees=name != "gs.Step.__call__")  # That one leaves dynamo by itself.
         if name not in _NODES:
             never_inline(function, _ends_graph, f"<{name}>")
 

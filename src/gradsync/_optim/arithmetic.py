@@ -22,6 +22,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, optim
 
+from gradsync._autodiff.tracing import tracing
 from gradsync._optim.precise import MASTER, is_current
 from gradsync._optim.recipe import Leaf, Recipe, is_on
 from gradsync._optim.torch_state import checked_state
@@ -86,8 +87,8 @@ def _adam(hyper: _Hyper, param: Tensor, grad: Tensor, state: _State) -> tuple[Te
     if hyper["amsgrad"]:
         square = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
     count = _count(step, param)
-    divisor = _root(square) * _one_minus_power(beta2, count).rsqrt() + hyper["eps"]
-    return param - hyper["lr"] / _one_minus_power(beta1, count) * (mean / divisor), new
+    divisor = _root(square) * _once(_one_minus_power(beta2, count).rsqrt()) + hyper["eps"]
+    return param - _once(hyper["lr"] / _one_minus_power(beta1, count)) * (mean / divisor), new
 
 
 def _rmsprop(hyper: _Hyper, param: Tensor, grad: Tensor, state: _State) -> tuple[Tensor, _State]:
@@ -141,6 +142,12 @@ def _one_minus_power(beta: Tensor | float, count: Tensor) -> Tensor:
     if isinstance(beta, Tensor) or beta == 0:
         return 1 - beta**count
     return -torch.expm1(count * math.log(beta))
+
+
+def _once(scalar: Tensor) -> Tensor:
+    """Have the compiler store a costly scalar. It would compute it again for every element of a leaf."""
+    is_compiled = tracing.is_between_transforms() and torch.compiler.is_compiling()
+    return scalar.as_strided(scalar.shape, scalar.stride()) if is_compiled else scalar
 
 
 def _count(step: Tensor, param: Tensor) -> Tensor:

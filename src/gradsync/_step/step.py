@@ -17,6 +17,7 @@ from gradsync._step.pipeline import run_call
 from gradsync._step.planning.plan import TOTAL
 from gradsync._step.reports.explain import Explanation, explain
 from gradsync._step.state.applied import tell_modules
+from gradsync._torch.compiler import outside_dynamo
 from gradsync._tree.structure import Tree
 
 
@@ -36,6 +37,8 @@ class Step:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.is_active:
             return traced_call(self._config, self._with_values, args, kwargs)
+        if tracing.is_jitting:
+            return outside_dynamo()(run_with_repairs, lambda: self._call(args, kwargs))
         return run_with_repairs(lambda: self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Dynamo and Inductor."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -122,6 +123,12 @@ def never_compile(function: Any, callees: bool) -> None:
     frames.set_code_exec_strategy(
         function.__code__, frames._FrameExecStrategy(skip, skip if callees else default)
     )
+
+
+@functools.cache
+def outside_dynamo() -> Callable[..., Any]:
+    """Calls a function with dynamo's hook on Python's frames removed. Even unused, that slows every call."""
+    return cast(Callable[..., Any], torch.compiler.disable(lambda function, *args: function(*args)))
 
 
 def never_inline(function: Any, condition: Callable[[], bool], reason: str) -> None:
