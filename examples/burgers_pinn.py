@@ -3,7 +3,7 @@
     u_t + u u_x = (0.01 / pi) u_xx,   u(x, 0) = -sin(pi x),   u(-1, t) = u(1, t) = 0
 
     python examples/burgers_pinn.py              # the published length
-    python examples/burgers_pinn.py --steps 10   # a moment
+    python examples/burgers_pinn.py --steps 10   # little more than the compilation
 
 The residual, the initial condition and the boundary condition are three losses whose gradients conflict.
 """
@@ -94,17 +94,22 @@ def train(method, steps, seed):
         if method == "M-ConFIG"
         else gs.optimizer(torch.optim.Adam, lr=1e-4)
     )
-    opt_state, errors = opt.init(params), []
-    for number in range(1, steps + 1):
-        points = sample()
+
+    @gs.jit
+    def step(params, opt_state, rule_state, points):
         if method == "sum":
             grads = summed(params, points)
         elif method == "ConFIG":
             grads = gs.rules.config(jacobian(params, points)[1])
         else:
-            turn = NAMES[number % 3]
-            grads, rule_state = momenta.step(jacobian(params, {turn: points[turn]})[1], rule_state)
-        params, opt_state = opt.step(params, grads, opt_state)
+            grads, rule_state = momenta.step(jacobian(params, points)[1], rule_state)
+        return *opt.step(params, grads, opt_state), rule_state
+
+    opt_state, errors = opt.init(params), []
+    for number in range(1, steps + 1):
+        points, turn = sample(), NAMES[number % 3]
+        chosen = {turn: points[turn]} if method == "M-ConFIG" else points
+        params, opt_state, rule_state = step(params, opt_state, rule_state, chosen)
         if number % 10 == 0 or number == steps:
             errors.append((field(params, *grid) - truth).square().mean().item())
     return min(errors), errors[-1]

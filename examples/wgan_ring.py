@@ -35,7 +35,8 @@ def train(world, seed):
     g_params, generate = gs.functional(generator)
     c_params, score = gs.functional(critic)
 
-    def critic_losses(params, real, fake):
+    def critic_losses(params, g_params, real, noise):
+        fake = generate(g_params, noise)
         return {
             "gap": score(params, fake).mean() - score(params, real).mean(),
             "penalty": gs.penalties.wgan_gp(lambda x: score(params, x), real, fake),
@@ -46,18 +47,22 @@ def train(world, seed):
 
     critic_grad, generator_grad = gs.grad(critic_losses, weights={"penalty": 0.1}), gs.grad(generator_loss)
     opt = gs.optimizer(torch.optim.Adam, lr=3e-3, betas=(0.5, 0.9), fused=True)
-    g_opt, c_opt = opt.init(g_params), opt.init(c_params)
-    centres = gs.shard(MODES.repeat(BATCH // 8, 1)).to(world.device)
-    for number in trange(STEPS, disable=not world.is_main):
-        decay = 1 - number / STEPS
-        real = centres + SPREAD * torch.randn_like(centres)
-        noise = torch.randn(2, len(real), LATENT, device=world.device)
-        grads = critic_grad(c_params, real, generate(g_params, noise[0]))
+
+    @gs.jit
+    def step(g_params, g_opt, c_params, c_opt, real, c_noise, g_noise, decay):
+        grads = critic_grad(c_params, g_params, real, c_noise)
         # One critic step at three times the rate takes the place of the usual five steps.
         c_params, c_opt = opt.step(c_params, grads, c_opt, lr_scale=3 * decay)
-        grads = generator_grad(g_params, c_params, noise[1])
-        g_params, g_opt = opt.step(g_params, grads, g_opt, lr_scale=decay)
-    gs.assign_params(generator, g_params)
+        grads = generator_grad(g_params, c_params, g_noise)
+        return *opt.step(g_params, grads, g_opt, lr_scale=decay), c_params, c_opt
+
+    state = g_params, opt.init(g_params), c_params, opt.init(c_params)
+    centres = gs.shard(MODES.repeat(BATCH // 8, 1)).to(world.device)
+    for number in trange(STEPS, disable=not world.is_main):
+        real = centres + SPREAD * torch.randn_like(centres)
+        noise = torch.randn(2, len(real), LATENT, device=world.device)
+        state = step(*state, real, *noise, 1 - number / STEPS)
+    gs.assign_params(generator, state[0])
     return generator
 
 

@@ -45,6 +45,7 @@ def all_checks(gpus):
         features.blocks_never_wait,
     ]
     checks += [Check(fn, setting) for fn in never_waiting for setting in queued]
+    checks += [Check(features.jitted_step, setting, seconds=180) for setting in (queued if gpus else [one])]
     checks += [Check(benchmark.speed_beside_ddp, setting) for setting in (one, two)]
     tests = [cuda_tests.step_tests, cuda_tests.optimizer_tests, cuda_tests.compiled_step_test]
     return checks + [Check(fn, Setting(device), seconds=180) for fn in tests]

@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradsync as gs
+from gpu_check.runner import require
 
 ENGINES = ("auto", "func", "autograd")
 WIDE = 768  # A float64 layer of this width fills a bucket.
@@ -410,3 +411,33 @@ def blocks_never_wait(world):
             grads = step(ours, x)
     assert_close(gs.replicate(grads), expected)
     return None if world.device.type == "cuda" else "results only: a CPU has nothing to wait for"
+
+
+def jitted_step(world):
+    """A whole step under `gs.jit`, with CUDA graphs, a changing rate, fixed addresses and no wait."""
+    if world.device.type == "cuda":
+        require("triton")
+    model, x = mlp(3, 2), randn(11, 3)
+    expected, x = plain_training(model, x, steps=6), share(x, world)
+    params, apply = gs.functional(replica(model, world))
+    opt, gradient = (
+        gs.optimizer(torch.optim.AdamW, lr=0.01),
+        gs.value_and_grad(lambda p, x: row_mean(apply(p, x))),
+    )
+
+    def train(params, state, x, rate):
+        value, grads = gradient(params, x)
+        hyper, grads = {"lr": 0.01 / rate}, gs.clip_by_global_norm(grads, 0.1)
+        return *opt.step(params, grads, state, hyper=hyper, lr_scale=rate, donate=True), 1 * value
+
+    step = gs.jit(train, donate_argnums=(0, 1), mode="reduce-overhead")
+    state, addresses, values = opt.init(params), [x.data_ptr() for x in params.values()], []
+    for number in range(6):  # The first steps compile, compare the replicas in full, and record the graphs.
+        with never_waiting(world.device) if number > 3 else contextlib.nullcontext():
+            params, state, value = step(params, state, x, 1.0 + number)
+        values.append(value)
+    assert_close(params, expected, 1e-6)
+    assert [x.data_ptr() for x in params.values()] == addresses
+    assert len({float(value) for value in values}) == 6, "a later call has overwritten a result"
+    assert not step.explain().eager
+    return None if world.device.type == "cuda" else "results only: a CPU has no CUDA graphs"

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import gradsync as gs
+from gradsync._tree.structure import flatten
 from tests.reference import assert_exact, assert_same_bits, randn, refused, without_inductor
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -160,6 +161,69 @@ def test_what_cannot_be_compiled_runs_eagerly_and_is_listed(graphs):
     assert "gs.rules.upgrad" in str(step.explain())
 
 
+def test_a_loss_has_its_effects_once_and_a_new_hook_is_noticed(graphs):
+    model, x, calls, numbers = nn.Linear(3, 1).double(), randn(4, 3), [], iter([2.0, 3.0])
+
+    def counting(model):
+        calls.append(None)
+        return model(x).sum()
+
+    step = gs.jit(gs.grad(counting))
+    assert step(model)["bias"] == 4
+    model.register_forward_hook(lambda module, args, y: 2 * y)
+    assert (step(model)["bias"], len(calls), len(graphs)) == (8, 2, 2)
+    step = gs.jit(gs.grad(lambda w: w * next(numbers)))
+    assert [step(randn()), step(randn())] == [2, 3]
+
+
+def test_loops_and_turning_the_compiler_off(graphs):
+    def once(w, state, x):
+        return SGD.step(w, gs.grad(fit)(w, x), state)
+
+    def looping(w, state, x):
+        for _ in range(2):
+            w, state = once(w, state, x)
+        return w
+
+    w, x, step = randn(3), randn(4, 3), gs.jit(looping)
+    with torch.compiler.set_stance("force_eager"):
+        expected = step(w, SGD.init(w), x)
+        assert_exact(gs.grad(fit, compile=True)(w, x), torch.func.grad(fit)(w, x))
+    assert not graphs
+    assert_exact(step(w, SGD.init(w), x), expected)
+    assert "opt.step" not in step.explain().eager
+
+
+def test_rules_with_state_and_an_evaluation_run_between_the_graphs(graphs):
+    rule, metric = gs.rules.GradVac(), gs.evaluate(fit)
+
+    def train(w, state, x):
+        _, jacobian = gs.value_and_jacobian(lambda w: {"a": fit(w, x), "b": w.square().sum()})(w)
+        grads, state = rule.step(jacobian, state)
+        own = gs.rules.from_gram(jacobian, lambda gram: gram.diagonal().rsqrt())
+        return w - grads - own - jacobian["a"] * jacobian.norms()[0], state, metric(w, x)
+
+    arguments, step = (randn(3), rule.init(["a", "b"]), randn(4, 3)), gs.jit(train)
+    assert_exact(step(*arguments), train(*arguments))
+    assert {"gs.rules.GradVac.step", "gs.evaluate(fit)"} <= step.explain().eager.keys()
+
+
+def test_a_collective_of_torchs_stays_eager_and_other_calls_are_a_mismatch(ranks):
+    def loss(w):
+        total = w.detach().clone()
+        torch.distributed.all_reduce(total)
+        return (w * total).sum()
+
+    def work(world):
+        with without_inductor() as graphs:
+            step = gs.jit(gs.grad(loss))
+            assert (step(torch.ones(1)), graphs) == (2, [])
+            with pytest.raises(gs.MismatchError):
+                gs.jit(gs.grad(fit))(randn(2 + world.rank, seed=0), randn(4, 2 + world.rank))
+
+    ranks(2, work)
+
+
 def test_the_usual_errors(graphs):
     w = randn(3)
     with refused("The gradients have 'b'"):
@@ -188,16 +252,18 @@ def test_a_steady_call_on_meta_reads_nothing_and_keeps_its_tensors(graphs):
     def train(w, state, scale, x, rate):
         grads = gs.grad(fit, loss_scale=scale)(w, x)
         finite = gs.all_finite(grads)
-        w, state = SGD.step(w, gs.clip_by_global_norm(grads, 1.0), state, lr_scale=rate, skip=~finite)
+        grads = gs.clip_by_global_norm(grads, 1.0)
+        w, state = ADAMW.step(w, grads, state, lr_scale=rate, skip=~finite, donate=True)
         return w, state, scale.update(finite)
 
     w, x = torch.ones(3, device="meta"), torch.ones(4, 3, device="meta")
-    first = carried = w, SGD.init(w), gs.LossScale(torch.ones((), device="meta"))
     step = gs.jit(train, donate_argnums=(0, 1, 2), mode="reduce-overhead")
-    for rate in (0.1, 0.2, 0.3):
+    carried = step(w, ADAMW.init(w), gs.LossScale(torch.ones((), device="meta")), x, 0.1)
+    tensors = flatten(carried)[0]
+    for rate in (0.2, 0.3):
         carried = step(*carried, x, rate)  # A meta tensor raises if it is read.
+        assert all(new is old and new.is_meta for new, old in zip(flatten(carried)[0], tensors, strict=True))
     assert carried[0] is w
-    assert carried[2].value is first[2].value
     assert step.explain().eager == {}
 
 

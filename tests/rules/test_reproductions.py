@@ -55,8 +55,10 @@ def test_the_residual_is_that_of_burgers_equation():
     assert_close(residual, x**3 + 3 * x**5 * t**2 - burgers_pinn.VISCOSITY * 6 * x * t)
 
 
-def test_every_method_learns_on_burgers_equation(monkeypatch, capsys):
-    lines = table(burgers_pinn, 20, monkeypatch, capsys)
+def test_every_method_learns_on_burgers_equation(monkeypatch, capsys, graphs):
+    with torch.compiler.set_stance("force_eager"):
+        lines = table(burgers_pinn, 20, monkeypatch, capsys)
     assert [line[0] for line in lines] == ["sum", "ConFIG", "M-ConFIG"]
     untrained, _ = burgers_pinn.train("sum", steps=1, seed=0)
+    assert len(graphs) == 2
     assert all(float(line[1]) < untrained for line in lines)

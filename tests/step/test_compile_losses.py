@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 
 def test_collectives_and_synced_batchnorm_equal_one_process(ranks):
-    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Tanh()).double(), randn(7, 3)
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Tanh()).double(), randn(3, 3)
 
     def loss(model, x):
         y = gs.checkpoint(model, x)
@@ -41,7 +41,7 @@ def test_collectives_and_synced_batchnorm_equal_one_process(ranks):
 
     results = ranks(2, work)
     y = model(x)
-    ((y / y.square().mean(0) * model[0].bias).sin().sum() / 7).backward()
+    ((y / y.square().mean(0) * model[0].bias).sin().sum() / 3).backward()
     assert_same_bits(results)
     assert_exact(results[0], [(module_grads(model), dict(model.named_buffers()))] * 2)
 

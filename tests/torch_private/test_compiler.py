@@ -9,11 +9,22 @@ import torch.utils.checkpoint
 from torch import nn
 
 from gradsync._torch.compiler import (
+    as_parameter,
     calls_function,
     calls_transform,
     compiler_settings,
+    graph_breaks,
     has_zero_second_derivative,
+    is_turned_off,
+    mark_static_address,
+    never_compile,
+    never_inline,
+    outside_dynamo,
+    tracing_saved_tensor_hooks,
+    uses_cuda_graphs,
+    vary_local_floats,
 )
+from gradsync._torch.draws import Draws
 
 
 def test_compiler_settings_and_what_dynamo_puts_in_a_graph():
@@ -56,3 +67,66 @@ def test_zero_second_derivatives(layer, is_flat):
     through_seed, through_input = slope.grad_fn(torch.ones_like(slope))
     assert through_seed.any()
     assert has_zero_second_derivative(slope.grad_fn) == (not through_input.any()) == is_flat
+
+
+def test_marked_functions_and_floats_that_vary_from_the_first_call():
+    def inner(x):
+        return x.sin()
+
+    def marked(x):
+        return inner(x)
+
+    def fn(x, rate):
+        return marked(x * rate)
+
+    graphs, before = [], graph_breaks()
+
+    def backend(module, inputs):
+        vary_local_floats()
+        graphs.append(module)
+        return module
+
+    never_compile(marked, callees=True)
+    never_inline(marked, lambda: True, "<a reason>")
+    compiled = torch.compile(fn, backend=backend)
+    for rate in (0.5, 0.25):
+        assert compiled(torch.ones(()), rate) == torch.tensor(rate).sin()
+    assert len(graphs) == 1
+    assert any("<a reason>" in text for text in graph_breaks().keys() - before.keys())
+    assert outside_dynamo()(fn, torch.zeros(()), 1.0) == 0
+
+
+def test_modes_switches_and_parameters():
+    assert [uses_cuda_graphs(mode) for mode in (None, "default", "reduce-overhead")] == [False, False, True]
+    with torch.compiler.set_stance("force_eager"):
+        assert is_turned_off()
+    assert not is_turned_off()
+    x = torch.ones(2)
+    parameter = as_parameter(x)
+    assert (type(parameter), parameter.requires_grad, x.requires_grad) == (nn.Parameter, True, False)
+    assert parameter.data_ptr() == x.data_ptr()
+    mark_static_address(x)
+    assert x._dynamo_static_input_type == "unguarded"
+
+
+def test_saved_tensor_hooks_while_tracing():
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+
+    packed, x = [], torch.ones(2, requires_grad=True)
+    hooks = torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: x)
+    with _disable_saved_tensors_hooks_during_tracing(), hooks:
+        x.sin()
+        with tracing_saved_tensor_hooks():
+            x.cos()
+    assert len(packed) == 1
+
+
+def test_draws_are_repeated():
+    def draw(x):
+        return torch.native_dropout(x, 0.5, True)[0] + torch.rand(64) + torch.empty(64).bernoulli_()
+
+    draws = Draws()
+    with draws.recording():
+        first = draw(torch.ones(64))
+    with draws.replaying():
+        assert torch.equal(draw(torch.ones(64)), first)

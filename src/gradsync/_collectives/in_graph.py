@@ -14,7 +14,8 @@ from torch import Tensor
 from gradsync._autodiff.scope import Scope
 from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.place import in_piece, transpose_of
-from gradsync._errors import MismatchError, UsageError
+from gradsync._errors import GradSyncError, MismatchError, UsageError
+from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._torch.host_calls import call_on_host
 from gradsync._tree.leaves import is_inexact
@@ -63,6 +64,21 @@ def of_tensors(call: str, *args: Any) -> Any:
 
 
 NODES: list[Callable[..., Any]] = [_of_tree, of_tensors]
+
+
+def check(
+    channel: Channel, values: Tensor, find_error: Callable[[list[float]], GradSyncError | None]
+) -> None:
+    """`channel.check`, which a graph leaves to each of its runs. A trial has only this rank's values."""
+
+    def on_host(run: Run, found: list[Tensor]) -> list[Tensor]:
+        channel_of(None).check(found[0].clone(), find_error)
+        return []
+
+    if tracing.is_active:
+        call_on_host(on_host, [values], [])
+    elif not tracing.is_trial:
+        channel.check(values, find_error)
 
 
 def _as_summand(leaf: Any) -> Any:

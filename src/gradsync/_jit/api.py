@@ -29,7 +29,13 @@ from gradsync._jit.donation import keep_addresses, write_back
 from gradsync._jit.report import JitExplanation, report_of
 from gradsync._optim.in_graph import replaced_inputs
 from gradsync._step.compiled import backend
-from gradsync._torch.compiler import graph_breaks, mode_options, never_compile, uses_cuda_graphs
+from gradsync._torch.compiler import (
+    graph_breaks,
+    is_turned_off,
+    mode_options,
+    never_compile,
+    uses_cuda_graphs,
+)
 
 
 def jit(
@@ -90,6 +96,8 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn = self.__wrapped__
         if tracing.is_jitting or tracing.is_active or is_nested():  # Whatever encloses the call decides.
+            return fn(*args, **kwargs)
+        if is_turned_off():
             return fn(*args, **kwargs)
         if self._donated and self._donated[-1] >= len(args):
             raise UsageError(

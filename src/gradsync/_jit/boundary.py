@@ -66,7 +66,12 @@ def _public_functions() -> Iterator[tuple[str, Any]]:
             if inspect.isfunction(value) and value.__code__.co_filename != contextlib.__file__:
                 yield name, value
             elif inspect.isclass(value):
-                for method, function in inspect.getmembers(value, inspect.isfunction):
+                for method, function in inspect.getmembers(value, inspect.isroutine):
+                    function = getattr(function, "__func__", function)
                     is_public = not method.startswith("_") or method in ("__call__", "__getitem__")
-                    if is_public and function.__module__.startswith("gradsync."):
+                    if (
+                        is_public
+                        and inspect.isfunction(function)
+                        and function.__module__.startswith("gradsync.")
+                    ):
                         yield f"{name}.{method}", function

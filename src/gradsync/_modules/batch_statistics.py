@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gradsync._autodiff.scope import active_scopes
+from gradsync._collectives import in_graph
 from gradsync._collectives.differentiable import Link, apply_chained, send_values, value_of
 from gradsync._errors import UsageError
 from gradsync._guard.channel import Channel
@@ -53,7 +54,9 @@ def normalize(
     with OutsideTransforms():
         statistics = _combined(reply.tensors[0])
         if _values_per_channel(x) <= 1:  # If all ranks together have one value, this holds on each of them.
-            channel.check(statistics.size[None], lambda size: _no_variance(name) if size == [1] else None)
+            in_graph.check(
+                channel, statistics.size[None], lambda size: _no_variance(name) if size == [1] else None
+            )
     if not is_wanted:
         with torch.no_grad():
             return _affine(x, statistics.mean, weight * (statistics.variance + eps).rsqrt(), bias), statistics

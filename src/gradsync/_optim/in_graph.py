@@ -6,6 +6,7 @@ and dynamo then runs the public function eagerly, which also raises the usual er
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,11 +16,15 @@ from torch import Tensor, fx
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
-from gradsync._tree.structure import Tree, flatten
+from gradsync._torch.compiler import uses_cuda_graphs
+from gradsync._tree.structure import Tree, flatten, map_tensors
 from gradsync._tree.traced import MODULE, is_known, plain, refilled, tensors_in, thawed
 
 REFUSAL = "gradsync runs eagerly: "
 """How a node's reason begins, so that it can be found among dynamo's words."""
+UNTRACED = (
+    "Dynamo has left its caller alone, as it does one with a transform in a loop. Make that body a function."
+)
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What the nodes run, by the names that messages give them."""
 
@@ -41,7 +46,7 @@ def clip(grads: Tree, max_norm: float) -> Tree:
 def step(recipe: Mapping[str, Any], params: Tree, grads: Tree, opt_state: Tree, donate: bool) -> Any:
     """`opt.step`. `recipe` has the optimizer's settings and those of this step."""
     new = _step(plain(recipe), plain(params), plain(grads), plain(opt_state), donate)
-    return (params, opt_state) if donate else refilled((params, opt_state), iter(new))
+    return refilled((params, opt_state), iter(new)) if new else (params, opt_state)
 
 
 def _measure(name: str, tree: Tree) -> Tensor:
@@ -60,23 +65,29 @@ def _clip(grads: Tree, max_norm: Any) -> list[Tensor]:
 
 
 def _step(recipe: dict[str, Any], params: Tree, grads: Tree, opt_state: Tree, donate: bool) -> list[Tensor]:
-    """The new tensors of the parameters and the state, but for those that it updates in place."""
+    """The new tensors of the parameters and the state, or none if it has updated all of them in place."""
     recipe, params, grads, opt_state = thawed((recipe, params, grads, opt_state))
     with _refusing("opt.step", (recipe, params, grads, opt_state), allows_modules=True), torch.no_grad():
         owned: dict[int, Tensor] = {}
         tree = _opened(params, owned)
         settings = {name: _with_inputs(value, name) for name, value in recipe.items()}
-        new = FUNCTIONS["opt.step"](tree, grads, opt_state, **settings)
+        state = _with_counts_on_device(tree, opt_state) if uses_cuda_graphs(tracing.mode) else opt_state
+        new = FUNCTIONS["opt.step"](tree, grads, state, **settings)
         old = tree, opt_state
         if _form(new[1]) != _form(opt_state):
             raise UsageError("It changes the form of the state. Start from `opt.init(params)`.")
-        pairs = zip(tensors_in(old, old), tensors_in(new, old), strict=True)
-        written = [(x, value) for x, value in pairs if value is not x and (donate or id(x) in owned)]
+        pairs = list(zip(tensors_in(old, old), tensors_in(new, old), strict=True))
+        # A step count that has moved to a device stays there, since a copy back would make the host wait.
+        staying = [(x, value) for x, value in pairs if value.device == x.device]
+        written = [(x, value) for x, value in staying if value is not x and (donate or id(x) in owned)]
         if len({x.untyped_storage() for x, _ in written}) < len(written):
             raise UsageError("Some tensors that it updates in place lie in one storage.")
         for x, value in written:
             x.copy_(value)
-        return [] if donate else tensors_in(new, (params, opt_state))
+        if donate and len(staying) == len(pairs):
+            return []
+        in_place = {id(value): x for x, value in written}
+        return [in_place.get(id(x), x) for x in tensors_in(new, (params, opt_state))]
 
 
 NODES = [_measure, _clip, _step]
@@ -121,6 +132,18 @@ def _opened(tree: Tree, owned: dict[int, Tensor]) -> Tree:
     if isinstance(tree, dict):
         return {key: _opened(x, owned) for key, x in tree.items()}
     return [_opened(x, owned) for x in tree] if isinstance(tree, list | tuple) else tree
+
+
+def _with_counts_on_device(params: Tree, opt_state: Tree) -> Tree:
+    """`opt_state`, with each parameter's state on its device. A CUDA graph cannot count on the host."""
+    leaves, structure = flatten(params)
+    devices = {
+        path: x.device for path, x in zip(structure.paths, leaves, strict=True) if isinstance(x, Tensor)
+    }
+    return {
+        path: map_tensors(functools.partial(Tensor.to, device=devices.get(path), non_blocking=True), state)
+        for path, state in opt_state.items()
+    }
 
 
 def _form(opt_state: Tree) -> dict[str, Any]:

@@ -149,6 +149,8 @@ class Optimizer:
             return in_graph.step(self._as_values() | settings, params, grads, opt_state, donate)
         if tracing.is_active or is_differentiated():
             return pure_step(self, params, grads, opt_state, lr_scale=lr_scale, hyper=hyper, skip=skip)
+        if tracing.is_jitting:
+            tracing.report.eager.setdefault("opt.step", in_graph.UNTRACED)
         check_skip(skip)
         if hyper:
             check_hyper(self._cls, {**self._hyper, **hyper})

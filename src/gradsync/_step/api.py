@@ -69,7 +69,7 @@ def value_and_grad(
         engine: `"func"` runs `fn` under `torch.func.vjp`, and `"autograd"` under plain autograd. `"auto"`
             takes the second if a module is among the arguments, or if `torch.func` cannot run `fn`.
         compile: Compile the forward pass and the backward passes as one graph. A call that compiles
-            first runs `fn` eagerly as well.
+            first runs `fn` eagerly as well. `gs.jit` does this for every transform in a step.
         local: Globs for the distributed leaves that `fn` sees as this rank's rows only, such as experts. They
             are not gathered, and their gradient, which is that of the global loss, is not sent.
 

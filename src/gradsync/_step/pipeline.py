@@ -95,7 +95,7 @@ def _run_piece(
     collectives: UserCollectives,
 ) -> None:
     # An enclosing transform must see this one's graph, so a nested one is never compiled.
-    is_wanted = call.options.compile or (tracing.is_jitting and call.options.differentiates)
+    is_wanted = call.options.compile or tracing.is_jitting
     run = run_compiled if is_wanted and not is_nested() else run_eagerly
     with run(call, piece, accumulator.state) as forward:
         call.loss_options.check(forward.losses.kinds)

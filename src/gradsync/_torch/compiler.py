@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -85,12 +86,21 @@ def mark_static_address(tensor: Tensor) -> None:
 
 
 def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractContextManager[Any]:
-    """Let dynamo keep this many graphs of one function, and trace `torch.autograd.grad` where it can."""
+    """Let dynamo keep this many graphs of one function, trace `torch.autograd.grad`, and notice new hooks."""
     from torch._dynamo import config
 
     wanted = {"recompile_limit": versions, "specialize_int": static_ints, "trace_autograd_ops": True}
+    wanted["skip_nnmodule_hook_guards"] = False
     known = {name: value for name, value in wanted.items() if hasattr(config, name)}
     return cast(contextlib.AbstractContextManager[Any], config.patch(known))
+
+
+def is_turned_off() -> bool:
+    """Whether the user has turned `torch.compile` off, as `TORCH_COMPILE_DISABLE=1` does."""
+    from torch._dynamo import config, eval_frame
+
+    is_disabled = config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return bool(is_disabled or eval_frame._stance.stance == "force_eager")
 
 
 def vary_local_floats() -> None:

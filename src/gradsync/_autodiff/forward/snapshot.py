@@ -38,6 +38,7 @@ class Snapshot:
     def __init__(self, fn: Any, batch: Any) -> None:
         self.obstacle = ""
         """Why a run could not be undone, if something was found that cannot be saved."""
+        self.has_iterator = False
         self._saved: list[tuple[str, Callable[[], bool], Callable[[], object]]] = []
         """For each thing: what messages call it, whether it is unchanged, and how to restore it."""
         self._seen: dict[int, Any] = {}
@@ -97,6 +98,7 @@ class Snapshot:
             self._save_state("a generator", lambda: bits.state, functools.partial(setattr, bits, "state"))
         elif isinstance(item, Iterator):
             self.obstacle = f"fn can reach a {kind}, which is an iterator"
+            self.has_iterator = True
         elif isinstance(item, nn.Module) or kind in _RECORDS or self._is_users(package):
             self._packages.add(package)
             attributes = self._save_contents(f"a {kind}'s attributes", getattr(item, "__dict__", {}))

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff import tags
 from gradsync._autodiff.forward.audit import check_unwritten
+from gradsync._autodiff.forward.snapshot import Snapshot
 from gradsync._autodiff.graph import reachable, user_function_name
 from gradsync._autodiff.recompute import regions
 from gradsync._autodiff.release import release
@@ -40,7 +41,8 @@ from gradsync._step.planning.plan import EVERY_KIND, TOTAL
 from gradsync._step.planning.weighting import Weighting, by_global_counts, read_on_host
 from gradsync._torch import host_calls
 from gradsync._torch.autograd import write_counts
-from gradsync._torch.compiler import as_parameter
+from gradsync._torch.compiler import as_parameter, is_turned_off
+from gradsync._torch.interception import BeforeCollectives
 from gradsync._torch.profiler import named_range
 from gradsync._transport.world import default_group, job_size
 from gradsync._tree.scalars import Scalar, is_known_zero, on_host, vector
@@ -57,9 +59,7 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     Under `gs.jit`, a function that cannot be compiled runs eagerly. Nothing has been sent by then, and both
     ways make the same exchanges, so one rank may do that alone.
     """
-    writes, obstacle = write_counts(call.inputs), call.cache.obstacle if tracing.is_jitting else None
-    if not call.options.compile and (call.modules.is_distributed or call.unbuffered):
-        obstacle = "A graph would need all of the distributed parameters at once."
+    writes, obstacle = write_counts(call.inputs), _known_obstacle(call)
     try:
         forward = None if obstacle else _run_graph(call, piece, state)
     except _CannotCompile as error:
@@ -69,13 +69,24 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     if forward is None:
         with run_eagerly(call, piece, state) as forward:
             yield forward
-        name = f"{call.options.call}({getattr(call.fn, '__name__', 'fn')})"
-        call.cache.obstacle = tracing.report.eager[name] = str(obstacle)  # So it was no fault of fn's.
+        if tracing.is_jitting:  # The eager run has succeeded, so the obstacle was no fault of fn's.
+            name = f"{call.options.call}({getattr(call.fn, '__name__', 'fn')})"
+            call.cache.obstacle = tracing.report.eager[name] = str(obstacle)
         return
     if not call.owned:
         check_unwritten(call.inputs, writes, call.params.names)
     call.modules.read_buffers()
     yield forward
+
+
+def _known_obstacle(call: Call) -> str | None:
+    if not tracing.is_jitting:
+        return "The compiler is turned off." if is_turned_off() else None
+    if not call.options.differentiates:
+        return "It takes no gradient."
+    if not call.options.compile and (call.modules.is_distributed or call.unbuffered):
+        return "A graph would need all of the distributed parameters at once."
+    return call.cache.obstacle
 
 
 def _key(piece: Piece) -> Hashable:
@@ -124,8 +135,18 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
 
 
 def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
-    before = call.user_collectives()
-    with tracing.trial(), _TrialChecks() as checks, dry_run(call, piece, state, job_size() > 1) as forward:
+    before, snapshot = call.user_collectives(), Snapshot(call.fn, call.batch(piece))
+    for passed in call.modules.passed:
+        snapshot.add(passed.module)
+    if tracing.is_jitting and snapshot.has_iterator:
+        raise UsageError("fn can reach an iterator, which the trial before a compilation might advance.")
+    with contextlib.ExitStack() as stack:
+        stack.callback(snapshot.restore)
+        if tracing.is_jitting:
+            stack.enter_context(BeforeCollectives(_refuse_collective))
+        stack.enter_context(tracing.trial())
+        checks = stack.enter_context(_TrialChecks())
+        forward = stack.enter_context(dry_run(call, piece, state, keep_collectives=job_size() > 1))
         assert forward.run is not None
         losses = forward.run.result[0]
         weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
@@ -133,6 +154,10 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
     # `losses` still shows which of them are tensors.
     found = forward._replace(losses=losses, run=None, has_user_collectives=call.user_collectives() != before)
     return Trial(found, checks.has_functions)
+
+
+def _refuse_collective(group_name: str) -> None:
+    raise UsageError("fn calls a collective of torch.distributed, which a trial on one rank cannot repeat.")
 
 
 class _TrialChecks(TorchFunctionMode):
