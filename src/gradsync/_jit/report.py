@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from gradsync._autodiff.tracing import Report
+from gradsync._step.step import Step
 from gradsync._values.table import Table
 
 _reports: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
@@ -16,7 +17,7 @@ def report_of(fn: Any) -> Report:
     """The report belongs to the function's code, as its graphs do."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return _reports.setdefault(getattr(fn, "__code__", fn if type(fn).__hash__ else type(fn)), Report())
+    return _reports.setdefault(getattr(fn, "__code__", fn if isinstance(fn, Step) else type(fn)), Report())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

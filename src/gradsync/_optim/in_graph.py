@@ -8,7 +8,7 @@ and dynamo then runs the public function eagerly, which also raises the usual er
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -43,10 +43,14 @@ def clip(grads: Tree, max_norm: float) -> Tree:
     return refilled(grads, iter(_clip(plain(grads), plain(max_norm))))
 
 
-def step(recipe: Mapping[str, Any], params: Tree, grads: Tree, opt_state: Tree, donate: bool) -> Any:
+def step(
+    recipe: Mapping[str, Any], params: Tree, grads: Tree, opt_state: Tree, donate: bool
+) -> tuple[Tree, Tree]:
     """`opt.step`. `recipe` has the optimizer's settings and those of this step."""
     new = _step(plain(recipe), plain(params), plain(grads), plain(opt_state), donate)
-    return refilled((params, opt_state), iter(new)) if new else (params, opt_state)
+    if new:
+        params, opt_state = refilled((params, opt_state), iter(new))
+    return params, opt_state
 
 
 def _measure(name: str, tree: Tree) -> Tensor:
@@ -170,5 +174,5 @@ def _with_inputs(value: Any, name: str) -> Any:
 def _as_input(number: Any) -> Any:
     """A number that varies as a 0-d tensor. The compiler would make a constant of it in most other uses."""
     if isinstance(number, torch.SymFloat | torch.SymInt):
-        return torch.ones((), dtype=torch.float64, device="cpu") * number
+        return torch.ones((), dtype=torch.float64, device="cpu") * cast(float, number)
     return number

@@ -164,7 +164,7 @@ def graph_breaks() -> dict[str, int]:
 @contextlib.contextmanager
 def tracing_saved_tensor_hooks() -> Iterator[None]:
     """Let saved-tensor hooks run while the compiler traces, which it turns off."""
-    defer = torch._C._autograd._saved_tensors_hooks_set_tracing  # type: ignore[attr-defined]
+    defer = torch._C._autograd._saved_tensors_hooks_set_tracing
     before = defer(False)
     try:
         yield

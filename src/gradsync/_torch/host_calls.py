@@ -39,7 +39,7 @@ def call_on_host(
     blanks = [x.new_empty(()).expand(x.shape) for x in like]
     number = len(calls.functions) - 1
     *results, calls.token = torch.ops.gradsync.host_call(calls.token, list(tensors), blanks, number, any_rows)
-    return results
+    return list(results)
 
 
 def _run(

@@ -214,7 +214,7 @@ class GradientGraph:
                         self.users.setdefault(index, set()).add(self.kinds[name])
 
 
-def _as_tensor(count: Any) -> Tensor:
+def _as_tensor(count: Scalar) -> Tensor:
     if isinstance(count, Tensor):
         return count.reshape(())
     return torch.ones((), dtype=torch.float64, device="cpu") * count
