@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import queue
 import random
+import sys
 import types
 import weakref
 
@@ -372,3 +373,26 @@ def test_ordinary_modules_stay_with_torch_func():
     for _ in range(2):
         _, state = step(params, state, torch.randn(4, 3))
     assert "Engine: func" in str(step.explain(params, state, torch.randn(4, 3)))
+
+
+@pytest.mark.parametrize("call", ["data.next_batch()", "next_batch()"])
+def test_an_iterator_in_another_file_of_the_users_is_read_once(tmp_path, monkeypatch, call):
+    (tmp_path / "data.py").write_text("batches = iter([1.0, 2.0])\ndef next_batch(): return next(batches)")
+    data = types.ModuleType("data")
+    data.__file__ = str(tmp_path / "data.py")
+    exec((tmp_path / "data.py").read_text(), vars(data))
+    monkeypatch.setitem(sys.modules, "data", data)
+    names = {"__name__": "train", "data": data, "next_batch": data.next_batch, "refuse": needs_autograd}
+    assert gs.grad(eval(f"lambda w: refuse(w * {call})", names))(torch.ones(())) == 1
+
+
+def test_a_counter_on_a_class_advances_once():
+    class Counter:
+        calls = 0
+
+        @classmethod
+        def advance(cls):
+            cls.calls += 1
+            return cls.calls
+
+    assert gs.grad(lambda w: needs_autograd(w * Counter.advance()))(torch.ones(())) == Counter.calls == 1

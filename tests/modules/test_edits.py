@@ -336,3 +336,60 @@ def test_buffers_are_left_behind_once_their_state_has_changed(engine, is_synced)
         assert model.constant.sum() == 2
         gs.assign_grads(model, grads, state)
         assert_exact(dict(model.named_buffers()), state)
+
+
+@pytest.mark.parametrize("is_one_call", [True, False])
+def test_two_trees_that_share_a_layer_cannot_both_step_it(is_one_call):
+    trunk = nn.Linear(3, 3).double()
+    models = [nn.Sequential(trunk, nn.Linear(3, 1).double()) for _ in range(2)]
+    trees = [gs.functional(model)[0] for model in models]
+    ones = [{name: torch.ones_like(x) for name, x in tree.items()} for tree in trees]
+    if not is_one_call:
+        sgd_step(sgd_step(trees[0], ones[0]), ones[0])
+    with refused("'0.weight'", "untied", "ModuleDict"):
+        sgd_step(trees, ones) if is_one_call else sgd_step(trees[1], ones[1])
+
+
+def test_a_tree_keeps_its_values_while_its_module_is_trained_in_place():
+    model = make_model()
+    start, apply = gs.functional(model)
+    reference, kept = copy.deepcopy(model), copy.deepcopy(start)
+    before, opt = reference(X).detach(), torch.optim.SGD(reference.parameters(), lr=0.1)
+    step = gs.grad(lambda m: m(X).square().mean() + (m(X) - apply(start, X)).square().mean())
+    for _ in range(3):
+        sgd_step(model, step(model))
+        opt.zero_grad()
+        (reference(X).square().mean() + (reference(X) - before).square().mean()).backward()
+        opt.step()
+    assert_exact(dict(model.state_dict()), dict(reference.state_dict()))
+    assert_exact(start, kept)
+    with refused("changed after gs.functional"):
+        gradient(apply)(start)
+
+
+def test_a_tree_follows_its_module_if_the_gradient_came_from_the_tree():
+    model = make_model()
+    params, apply = gs.functional(model)
+    first = params["2.bias"].clone()
+    for _ in range(2):
+        sgd_step(model, gradient(apply)(params))
+    assert params["2.bias"] == model[2].bias != first
+
+
+def test_a_target_network_keeps_what_it_was_assigned():
+    model = make_model()
+    target, (params, apply) = copy.deepcopy(model), gs.functional(model)
+    kept = copy.deepcopy(params)
+    gs.assign_params(target, params)
+    sgd_step(params, gradient(apply)(params), donate=True)
+    assert_exact(dict(target.state_dict()), kept)
+
+
+def test_a_module_that_was_filled_in_inference_mode_can_train():
+    model = nn.BatchNorm1d(3).double()
+    params, state, _ = gs.functional_with_state(model)
+    params = sgd_step(params, params)
+    with torch.inference_mode():
+        gs.assign_params(model, params, state)
+    model(X).sum().backward()
+    assert_exact(model.bias.grad, torch.full_like(model.bias, len(X)))

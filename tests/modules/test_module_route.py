@@ -1,6 +1,7 @@
 """A module as the parameters, against `backward()` and a torch optimizer in one process."""
 
 import copy
+import dataclasses
 import warnings
 
 import matplotlib.pyplot as plt
@@ -451,3 +452,57 @@ def test_modules_that_cannot_be_differentiated():
         step(nn.Linear(3, 2).requires_grad_(False))
     with refused("'sen'", "Did you mean 'seen'"):
         gs.grad(lambda model: model(X), reduce_state={"sen": "sum"})(Observer(WRITES["in place"]))
+
+
+def test_some_of_a_modules_parameters_are_stepped_only_in_place():
+    model, opt = nn.Linear(3, 1).double(), gs.optimizer(torch.optim.SGD, lr=1.0)
+    part, before = {"bias": model.bias}, model.bias.detach().clone()
+    grads = {"bias": gs.grad(lambda model: model(X).mean())(model)["bias"]}
+    with refused("'bias'", "donate=True"):
+        opt.step(part, grads, opt.init(part))
+    opt.step(part, grads, opt.init(part), donate=True)
+    assert_exact(model.bias.detach(), before - 1)
+
+
+def test_ranks_that_write_different_buffers_are_an_error(ranks):
+    def work(world):
+        def loss(model, writes):
+            if writes:
+                getattr(model, f"center{world.rank}").add_(1)
+            return model(X).sum()
+
+        model, step = nn.Linear(3, 1).double(), gs.grad(loss)
+        for rank in range(2):
+            model.register_buffer(f"center{rank}", torch.zeros(3))
+        step(model, False)
+        with pytest.raises(gs.ReplicaError, match="center"):
+            [step(model, True) for _ in range(3)]
+
+    ranks(2, work)
+
+
+def test_the_statistics_of_a_layer_in_eval_mode_must_agree(ranks):
+    def work(world):
+        model = nn.BatchNorm1d(3).double().eval()
+        model.running_mean += world.rank
+        with pytest.raises(gs.ReplicaError, match=r"running_mean.*gs\.broadcast"):
+            gs.grad(lambda model: model(X).sum())(model)
+        gs.grad(lambda model: model(X).sum(), reduce_state={"running_mean": "local"})(model)
+        assert model.running_mean.tolist() == [world.rank] * 3
+
+    ranks(2, work)
+
+
+def test_a_module_in_a_dataclass_has_its_buffers_combined(ranks):
+    @dataclasses.dataclass
+    class Context:
+        critic: nn.Module
+        parent: object = None
+
+    def work(world):
+        context = Context(nn.BatchNorm1d(3, momentum=1.0).double())
+        context.parent = context
+        gs.grad(lambda x, context: context.critic(gs.shard(x)).pow(3).sum())(X, context)
+        assert_exact(context.critic.running_mean, X.mean(0))
+
+    ranks(2, work)

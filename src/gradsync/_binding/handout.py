@@ -8,8 +8,12 @@ The tree starts in the module's memory, and from there a program goes one of two
 - `gs.optimizer` returns new trees. The module is then *left behind*: its parameters become stale
   (`stale.py`), and reading one is an error until `gs.assign_params` fills it. So does a buffer, once a
   transform has returned changed state for it.
+
+If `opt.step` is given the module itself, the module first takes memory of its own and the tree keeps its
+values, unless the gradient came from that tree.
 """
 
+import collections
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -17,13 +21,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradsync._binding.stale import Stale, make_stale
+from gradsync._binding.stale import Stale, make_stale, refill
 from gradsync._errors import UsageError, listing
 from gradsync._torch.autograd import bypassing_modes, write_count
 from gradsync._torch.dtensor import shards_of
 from gradsync._torch.func import unwrapped
 from gradsync._torch.modules import named_tensors
-from gradsync._tree.distributed import addresses, is_distributed
+from gradsync._tree.distributed import addresses, is_distributed, local_of
 
 CALL_AGAIN = (
     "Call `gs.functional` again after changing the module, and use the new `params`. Or pass the module "
@@ -58,6 +62,8 @@ class Handout:
         """All the memory that the module has had. A leaf there may still share its write count."""
         self._was_shared = False
         """Whether a gradient has been taken in the module's memory since the last `gs.assign_grads`."""
+        self._taken: set[int] = set()
+        """The ids of the parameters that `take_back` has given memory of their own."""
         self._assigned: tuple[_Copy | None, int] = None, 0
         """At the last `gs.assign_grads`: one of the copies, and the write count of its parameter."""
 
@@ -69,7 +75,8 @@ class Handout:
         """A tree with `names` now has the module's values."""
         parameters, buffers = named_tensors(module)
         self.names.update(names)
-        self.tensor_names, self._copies = (*parameters, *buffers), {}
+        self.tensor_names = (*parameters, *buffers)
+        self._copies, self._taken, self._was_shared = {}, set(), False
         self._see(parameters)
         # A distributed tree is seen only once gathered, so its values could not be compared.
         plain = (name for name in names if name in self._live and not is_distributed(parameters[name]))
@@ -130,6 +137,19 @@ class Handout:
                 f"taken at the same copy of it as then, so the loss would never fall. {CALL_AGAIN}"
             )
 
+    def take_back(self, written: Collection[int]) -> None:
+        """The parameters with these ids are about to be updated in place."""
+        if self._was_shared:
+            return
+        for name in self._live:
+            if id(parameter := self.parameters[name]) in written and id(parameter) not in self._taken:
+                self._taken.add(id(parameter))
+                refill(parameter, local_of(parameter).detach().clone())
+
+    def shared(self) -> Iterable[tuple[int, str]]:
+        """The address and the name of each parameter that still has a tree's values."""
+        return zip(self._live.values(), self._live, strict=True)
+
     def leave_behind(self, moves: Mapping[int, int]) -> None:
         """An optimizer has stepped the leaves at these addresses, and returned leaves at those."""
         left = [name for name, at in self._live.items() if moves.get(at, at) != at]
@@ -167,6 +187,10 @@ class Handout:
 
 handouts: weakref.WeakKeyDictionary[nn.Module, Handout] = weakref.WeakKeyDictionary()
 """The modules that have gone through `gs.functional`."""
+differentiated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The modules that a transform has been given as its parameters."""
+_stepped: weakref.WeakValueDictionary[tuple[int, str], torch.UntypedStorage] = weakref.WeakValueDictionary()
+"""The memory that an optimizer has stepped and several modules shared, by its address and name."""
 
 
 def handed_out() -> list[tuple[str, Tensor]]:
@@ -174,13 +198,43 @@ def handed_out() -> list[tuple[str, Tensor]]:
     return [pair for handout in list(handouts.values()) for pair in handout.parameters.items()]
 
 
+def take_back(parameters: Iterable[Tensor]) -> None:
+    """Tell the modules that `opt.step` is about to write these parameters of theirs."""
+    if current := [handout for handout in list(handouts.values()) if not handout.is_left_behind]:
+        written = set(map(id, parameters))
+        for handout in current if written else ():
+            handout.take_back(written)
+
+
 def leave_behind(old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
     """Tell the modules that a functional optimizer has returned the leaves `new` for the leaves `old`."""
-    if current := [handout for handout in list(handouts.values()) if not handout.is_left_behind]:
-        moves = dict(zip(addresses(old), addresses(new), strict=True))
-        moves.pop(0, None)
+    current = [handout for handout in list(handouts.values()) if not handout.is_left_behind]
+    if current or _stepped:
+        before = addresses(old)
+        moves = {at: to for at, to in zip(before, addresses(new), strict=True) if at}
+        if len(current) > 1 or _stepped:
+            _check_stepped_once(
+                [(at, x) for at, x in zip(before, old, strict=True) if moves.get(at, at) != at], current
+            )
         for handout in current:
             handout.leave_behind(moves)
+
+
+def _check_stepped_once(leaves: Sequence[tuple[int, Tensor]], current: Sequence[Handout]) -> None:
+    """Raise if the trees of two modules that share a parameter both step it."""
+    pairs = [pair for handout in current for pair in dict(handout.shared()).items()]
+    owners = collections.Counter(at for at, _ in pairs)
+    shared, stepped = {at: name for at, name in pairs if owners[at] > 1}, dict(_stepped.keys())
+    for at, _ in leaves:
+        if at in stepped:
+            raise UsageError(
+                f"Two modules that went through gs.functional share {stepped[at]!r}, and opt.step gives each "
+                "of their trees its own, so it would come untied. Call gs.functional once, on an "
+                "`nn.ModuleDict` of both, or pass the modules themselves to the transform and to opt.step."
+            )
+        if at in shared:
+            stepped[at] = shared[at]
+    _stepped.update({(at, shared[at]): _storage_of(leaf) for at, leaf in leaves if at in shared})
 
 
 def leave_buffers_behind(module: nn.Module, names: Iterable[str]) -> None:

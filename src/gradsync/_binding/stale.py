@@ -66,6 +66,7 @@ def make_stale(tensor: Tensor, name: str) -> Tensor:
     return tensor
 
 
+@torch.inference_mode(False)
 def refill(tensor: Tensor, values: Tensor | None = None) -> None:
     """Point `tensor`, stale or not, at `values`, this rank's part. `None` leaves it uninitialised."""
     if isinstance(tensor, Stale):

@@ -123,8 +123,8 @@ class StepChecksum:
         What `report` needs comes along. Read later, it would wait behind a collective that may never end.
         """
         self._size = size
-        if self._modules is not None:
-            self._module_total = HostCopy(self._modules.total[None])
+        if self._modules is not None and self._modules.tensors:
+            self._module_total = HostCopy(torch.stack(self._modules.totals()))
         self._copy = HostCopy(torch.cat([slot, *self._on_device]) if self._on_device else slot)
 
     def is_ready(self) -> bool:
@@ -151,7 +151,7 @@ class StepChecksum:
         state = _described(self._state, next(hashes)) if self._state else {}
         modules = {}
         if self._modules is not None and self._module_total is not None:
-            modules = _described(self._modules.tensors, self._module_total.read()[0])
+            modules = _described(self._modules.tensors, sum(self._module_total.read()))
         return {
             "state": state,
             "modules": modules,

@@ -66,8 +66,9 @@ def assign_params(
 ) -> None:
     """Point a module at these values, for sampling or `state_dict()`.
 
-    The module then shares memory with `params`, until `opt.step` leaves it behind again. Its old memory,
-    which earlier `params` may share, is not written. Tied parameters stay tied.
+    A module that went through `gs.functional` then shares memory with `params`, until `opt.step` leaves it
+    behind again. Any other, such as a target network, gets a copy. The module's old memory, which earlier
+    `params` may share, is not written. Tied parameters stay tied.
 
     Args:
         module: The module that `params` came from.
@@ -84,7 +85,7 @@ def assign_params(
     """
     own = _parameters_of(module)
     pairs, buffers = _matched(own, params, "params"), _matched_state(module, state)
-    _point(pairs, copy=False)
+    _point(pairs, copy=module not in handouts)
     _point(buffers, copy=True)
     if module in handouts:
         handouts[module].share(module, ())
@@ -128,6 +129,7 @@ def _placed_like(own: Tensor, value: Tensor, name: str) -> Tensor:
     return placement.wrap(own_rows(value.detach(), placement).clone(), value.shape)
 
 
+@torch.inference_mode(False)  # The module must be able to train afterwards.
 def _point(pairs: _Pairs, copy: bool) -> None:
     for own, value in pairs:
         refill(own, local_of(value).detach().to(own.device, own.dtype, copy=copy))

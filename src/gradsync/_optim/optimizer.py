@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradsync._autodiff.scope import is_differentiated
 from gradsync._autodiff.tracing import tracing
-from gradsync._binding.handout import leave_behind
+from gradsync._binding.handout import leave_behind, take_back
 from gradsync._errors import UsageError
 from gradsync._optim import in_graph, sharded, stored_state, third_party
 from gradsync._optim.arguments import check_class, check_hyper
@@ -157,6 +157,7 @@ class Optimizer:
         tree, paths = read_parameters(params)
         values, grad_leaves = tree.leaves, aligned(grads, paths)
         recipe = self._recipe(hyper, lr_scale)
+        take_back(values[index] for index in tree.owned)
         leaves, is_distributed = self._planner.leaves(recipe, tree, paths, grad_leaves, opt_state, donate)
         new_state = dict(opt_state)
 

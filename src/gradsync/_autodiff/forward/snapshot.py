@@ -1,19 +1,21 @@
 """All that a run of fn could change, so that a change can be seen and undone. See `fallback.py`.
 
 That is what fn reaches through its arguments, its closure and its globals: containers, the attributes of
-modules and of the user's own objects, random generators, and the write counts of tensors.
+modules and of the user's own objects, classes and files, random generators, and the write counts of tensors.
 """
 
 import collections
 import contextlib
 import enum
 import functools
+import inspect
 import numbers
 import operator
 import pathlib
 import pickle
 import random
 import sys
+import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +31,7 @@ _CONSTANTS = (
     *(str, bytes, numbers.Number, type(None), range, slice, frozenset, enum.Enum, pathlib.PurePath),
     *(type, types.ModuleType, types.BuiltinFunctionType, types.EllipsisType, weakref.ref),
 )
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _RECORDS = ("SimpleNamespace", "UserDict", "Namespace")
 
 
@@ -59,7 +62,7 @@ class Snapshot:
             if len(found) > _MOST_OBJECTS:
                 self.obstacle = "fn can reach too many objects to save"
                 return
-            if not isinstance(item, _CONSTANTS) and id(item) not in self._seen:
+            if id(item) not in self._seen and (not isinstance(item, _CONSTANTS) or _is_users_class(item)):
                 self._seen[id(item)] = item
                 found += self._enter(item)
 
@@ -78,6 +81,11 @@ class Snapshot:
         if isinstance(item, Tensor):  # A trial refuses every write, so there is nothing to restore.
             count = _write_count(item)
             self._saved.append(("a tensor", lambda: _write_count(item) == count, lambda: None))
+        elif isinstance(item, type):
+            names = [name for name in vars(item) if not name.startswith("_abc")]
+            return [*item.__bases__, *self._attributes(item, names)]
+        elif isinstance(item, staticmethod | classmethod):
+            return (item.__func__,)
         elif isinstance(item, tuple):
             return item
         elif isinstance(item, dict | list | set | collections.deque):
@@ -103,7 +111,7 @@ class Snapshot:
             self._packages.add(package)
             attributes = self._save_contents(f"a {kind}'s attributes", getattr(item, "__dict__", {}))
             if hasattr(item, "__dict__"):
-                return attributes
+                return [*attributes, type(item)]
             self.obstacle = f"fn can reach a {kind}, which has no `__dict__`"
         elif package in ("torch", "gradsync"):
             return (getattr(item, "__wrapped__", None),)
@@ -140,15 +148,37 @@ class Snapshot:
                 found.append(
                     self._save_variable(name, read, functools.partial(setattr, cell, "cell_contents"))
                 )
-        for name in _names_in(fn.__code__) & fn.__globals__.keys():
+        names = _names_in(fn.__code__)
+        for name in names & fn.__globals__.keys():
             read, write = (
                 functools.partial(way, name) for way in (fn.__globals__.get, fn.__globals__.__setitem__)
             )
             value = self._save_variable(name, read, write)
-            # Another package's function may use anything of that package's, so it is not followed.
-            if not isinstance(value, types.FunctionType) or _package(value) == package:
+            # A library's function may use anything of that library's, so it is not followed.
+            if (
+                not isinstance(value, types.FunctionType)
+                or _package(value) == package
+                or _is_users_code(value)
+            ):
                 found.append(value)
+        visited = set[int]()
+        for value in found:  # It grows, which follows `package.module.name`.
+            if isinstance(value, types.ModuleType) and _is_users_code(value) and id(value) not in visited:
+                visited.add(id(value))
+                found += self._attributes(value, names & vars(value).keys())
         return found
+
+    def _attributes(self, owner: type | types.ModuleType, names: Iterable[str]) -> list[Any]:
+        """Save these attributes of a class or a Python module, and return those that can change or run."""
+        values = [
+            self._save_variable(
+                name, functools.partial(vars(owner).get, name), functools.partial(setattr, owner, name)
+            )
+            for name in names
+            if not name.startswith("__") or isinstance(vars(owner)[name], types.FunctionType)
+        ]
+        values = [x.fget if isinstance(x, property) else x for x in values]
+        return [x for x in values if not inspect.isdatadescriptor(x)]
 
     def _save_variable(self, name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> Any:
         value = read()
@@ -158,6 +188,19 @@ class Snapshot:
 
 def _package(thing: Any) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def _is_users_code(thing: Any) -> bool:
+    """Whether a class, a function or a Python module comes from outside the installed libraries."""
+    module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(thing.__module__)
+    name, path = getattr(module, "__name__", ""), vars(module).get("__file__") if module else None
+    if name.partition(".")[0] in ("torch", "gradsync"):
+        return False
+    return name == "__main__" or (path is not None and not path.startswith(_LIBRARIES))
+
+
+def _is_users_class(item: Any) -> bool:
+    return isinstance(item, type) and not issubclass(item, enum.Enum) and _is_users_code(item)
 
 
 def _names_in(code: types.CodeType) -> set[str]:

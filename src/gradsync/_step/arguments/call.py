@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsync._autodiff.scope import is_differentiated
+from gradsync._binding.handout import differentiated
 from gradsync._blocks.gatherer import Gatherer
 from gradsync._collectives.data import refuse_padding
 from gradsync._collectives.shards import check_shards_within, gather_tree, holds_distributed
@@ -111,6 +112,8 @@ class Call:
         )
         if is_first:
             self.modules.check()
+        for passed in self._tree.modules:
+            differentiated.add(passed.module)
         self.params = signature_of(self._tree.leaves, self.structure, "the parameters")
         self.originals: list[Tensor] = [self._tree.leaves[index] for index in self.params.inexact]
         """The inputs as they were given."""

@@ -7,6 +7,7 @@ which under plain autograd is differentiated as if it were the module's own.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -40,12 +41,23 @@ def modules_in(arguments: Mapping[int | str, Any]) -> list[PassedModule]:
     values: Any = list(arguments.values())
     try:
         kinds = set(map(type, optree.tree_leaves(values, namespace=NAMESPACE)))
-        if not any(issubclass(kind, nn.Module | Mapping) for kind in kinds):
+        if not any(issubclass(kind, nn.Module | Mapping) or dataclasses.is_dataclass(kind) for kind in kinds):
             return []
-        trees = list(map(flatten, values))
+        return [passed for value in values for passed in modules_among(*flatten(_with_fields(value)))]
     except (RecursionError, UsageError):  # An argument contains itself.
         return []
-    return [passed for tree in trees for passed in modules_among(*tree)]
+
+
+def _with_fields(tree: Any, outer: frozenset[int] = frozenset()) -> Any:
+    """`tree`, with a dict of its fields for each dataclass that is not among the `outer` ones."""
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, type | nn.Module) or not dataclasses.is_dataclass(leaf) or id(leaf) in outer:
+            return leaf
+        fields = {field.name: getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)}
+        return _with_fields(fields, outer | {id(leaf)})
+
+    return optree.tree_map(opened, tree, namespace=NAMESPACE)
 
 
 class CallModules:

@@ -9,7 +9,8 @@ Each leaf of the state, and each buffer of a module that was passed, is in one o
 
 A parameter that is not differentiated is local or equal. The checksum covers all of the equal state on every
 call. It covers the modules' equal tensors in full at the first call, and afterwards a sample and whichever
-the call has written.
+the call has written. The running statistics of a layer in eval mode are constants of the call, so the values
+with which they start are compared too.
 """
 
 import functools
@@ -29,6 +30,7 @@ from gradsync._step.state.transfer import StateTransfer
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.clones import clone_each
 from gradsync._torch.foreach import copy_each
+from gradsync._torch.modules import BUFFERS
 from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import reject_arrays, reject_hidden_tensors
 from gradsync._tree.scalars import Scalar
@@ -130,6 +132,8 @@ class Replicated:
             counts = zip(named.items(), write_counts(list(named.values())), strict=True)
             written = {label: x for (label, x), count in counts if self._writes.get(id(x)) != count}
         seen = set(map(id, held.values()))
+        if self._old_buffers:
+            held |= self._constant_statistics()
         for run in applied:
             name, position = next(iter(run.positions.items()), ("", None))
             prefix = "" if position is None else params.paths[params.inexact[position]].removesuffix(name)
@@ -139,9 +143,19 @@ class Replicated:
                     held[_unused_label(prefix + name, held)] = x
         return _for_messages(held), _for_messages(written)
 
+    def _constant_statistics(self) -> dict[str, Tensor]:
+        layers = (sub for passed in self._modules.passed for sub in passed.module.modules())
+        fixed = {id(x) for sub in layers if not sub.training for x in vars(sub)[BUFFERS].values()}
+        return {
+            label: old
+            for label, old in self._old_buffers.items()
+            if id(self._combined_buffers.get(label, old)) in fixed and self._hows.get(label) == "mean"
+        }
+
     def _sort(self, state_paths: tuple[str, ...]) -> Mapping[str, str | None]:
         """Sort the buffers into their classes, and return the reduction of each leaf and buffer, by label."""
         labels, hows, self._paths = _reductions(self._rules, state_paths, self._names(self._modules.buffers))
+        self._hows = hows
         buffers = dict(zip(labels, _values(self._modules.buffers), strict=True))
         self._equal_buffers = {label: x for label, x in buffers.items() if hows[label] is None}
         self._combined_buffers = {
