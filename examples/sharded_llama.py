@@ -5,8 +5,8 @@
 
 Kill the first command at any time. The second resumes from its last save, on another number of ranks, and
 ends by writing `run/exported`, which `from_pretrained` opens. The data are Python's help texts: the model
-learns to predict them, and to prefer a passage's true continuation to another's. It needs `transformers`,
-downloads SmolLM2 (270 MB), and writes checkpoints of 1.6 GB.
+learns to predict them, and to prefer a passage's true continuation to another's. It needs
+`transformers` (tried with 5.27), downloads SmolLM2 (270 MB), and writes checkpoints of 1.6 GB.
 """
 
 import argparse
@@ -53,18 +53,26 @@ def losses(model, chosen, rejected):
     }
 
 
+def clip_in_place(grads, max_norm):
+    """`gs.clip_by_global_norm` would make a second gradient."""
+    factor = (max_norm / (gs.global_norm(grads) + 1e-6)).clamp(max=1)
+    for grad in grads.values():
+        grad.to_local().mul_(factor)
+
+
 def build(source):
-    """The model on the meta device, of which each rank then allocates only its shards."""
+    """The model on the meta device, of which each rank will allocate only its shards."""
     config = AutoConfig.from_pretrained(source)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)  # No file has its frequencies.
+    model.activation_checkpointing_enable()
     return gs.distribute(model, blocks=(type(model.model.layers[0]), torch.nn.Embedding))
 
 
-def train(source, rows, folder, steps, batch_size, save_every):
-    """Returns the distributed model after `steps` steps, from `source` or from the last save in `folder`."""
-    world, model, checkpoint = gs.init(), build(source), folder / "checkpoint"
+def train(model, source, rows, folder, steps, batch_size, save_every):
+    """Fill the model from `source`, or from the last save in `folder`, and train it up to step `steps`."""
+    world, checkpoint = gs.init(), folder / "checkpoint"
     step = gs.value_and_grad(losses, weights=WEIGHTS)
     opt = gs.optimizer(torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
     run = {"model": model, "opt_state": opt.init(model), "step": 0}
@@ -76,7 +84,7 @@ def train(source, rows, folder, steps, batch_size, save_every):
     for number in range(run["step"], steps):
         chosen, rejected = gs.shard(make_batch(rows, number, batch_size))
         values, grads = step(model, chosen.to(world.device), rejected.to(world.device))
-        grads = gs.clip_by_global_norm(grads, 1.0)
+        clip_in_place(grads, 1.0)
         _, run["opt_state"] = opt.step(model, grads, run["opt_state"], donate=True)
         del grads  # Or they would live through the next step.
         run["step"] = number + 1
@@ -84,7 +92,6 @@ def train(source, rows, folder, steps, batch_size, save_every):
             print(f"step {run['step']}:", *(f"{name} {x:.3f}" for name, x in values.items()), flush=True)
         if run["step"] % save_every == 0 or run["step"] == steps:
             gs.save(checkpoint, run)
-    return model
 
 
 def export(model, folder):
@@ -117,9 +124,10 @@ def main():
     if not Path(source).is_dir():
         source = snapshot_download(source, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     tokenizer = AutoTokenizer.from_pretrained(source)
-    rows, before = read_rows(tokenizer, args.length), peak_bytes(world.device)
+    rows, model = read_rows(tokenizer, args.length), build(source)
 
-    model = train(source, rows, args.folder, args.steps, args.batch_size, args.save_every)
+    before = peak_bytes(world.device)  # The model has no memory yet, so this is what Python and torch take.
+    train(model, source, rows, args.folder, args.steps, args.batch_size, args.save_every)
     added, whole = peak_bytes(world.device) - before, 2 * sum(x.nbytes for x in model.parameters())
     export(model, args.folder / "exported")
     if world.is_main:

@@ -47,6 +47,10 @@ def test_experts_with_clipping_and_one_that_gets_no_tokens(by_block, shape):
         step = gs.value_and_grad(mixture_loss, local="*.experts")
         opt, theirs = gs.optimizer(torch.optim.AdamW, lr=0.1), torch.optim.AdamW(whole.parameters(), lr=0.1)
         state = opt.init(model)
+        assert gs.verify(
+            gs.grad(lambda m, x: mixture_loss(m, x, group), local="*.experts"), model, randn(8, WIDTH, seed=0)
+        )
+        assert not step.explain(model, randn(8, WIDTH), group).unreached
         for number in range(3):
             x = y = randn(11, WIDTH, seed=number)
             theirs.zero_grad()

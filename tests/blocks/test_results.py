@@ -163,6 +163,19 @@ def test_a_hook_on_a_view_sees_the_sum_of_its_uses(by_block):
     by_block(2, job)
 
 
+def test_complex_views_and_casts_of_a_weight(by_block):
+    def job(world):
+        def loss(model, x):
+            pairs = torch.view_as_complex(model.layers[0].up.weight.view(-1)[:30].view(WIDTH, 3, 2))
+            turned = model.layers[1].up.weight.to(torch.complex128).mul_(1j)
+            return ((model(x) + 1j) @ pairs).sin().real.sum() + ((model(x) + 1j) @ turned.T).cos().imag.sum()
+
+        whole, x = build(), data()
+        check(gs.grad(loss), distributed(whole), plain(whole, lambda m: loss(m, x)), x)
+
+    by_block(2, job)
+
+
 def test_a_module_that_is_not_differentiated(by_block):
     def job(world):
         whole, original, x = build(), build(seed=1), data()

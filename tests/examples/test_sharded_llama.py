@@ -84,11 +84,12 @@ def test_it_is_killed_on_four_ranks_resumes_on_three_and_equals_one_process(jobs
                 return make_batch(rows, number, size)
 
             with mock.patch.object(example, "make_batch", batch_or_death):
-                example.train(source, rows, tmp_path, STEPS, BATCH_SIZE, save_every=2)
+                example.train(example.build(source), source, rows, tmp_path, STEPS, BATCH_SIZE, save_every=2)
 
         def resumed(rank):
             with mock.patch.object(example, "make_batch", side_effect=make_batch) as spy:
-                trained = example.train(source, rows, tmp_path, STEPS, BATCH_SIZE, save_every=2)
+                trained = example.build(source)
+                example.train(trained, source, rows, tmp_path, STEPS, BATCH_SIZE, save_every=2)
             assert [call.args[1] for call in spy.call_args_list] == [2, 3, 4]
             example.export(trained, tmp_path / "exported")
 

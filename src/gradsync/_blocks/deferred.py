@@ -3,7 +3,7 @@
 It has the parameter's shape and no memory, and fetches its values whenever an operator reads them. That
 happens beneath autograd, so a graph saves only the stand-in, and each backward pass fetches the values again.
 Views and casts are deferred too, since a graph saves those in place of the weight, as for `nn.Linear` or
-under autocast.
+under autocast. None is complex, since it could not be the lazy conjugate that a complex derivative makes.
 """
 
 from collections.abc import Callable
@@ -64,7 +64,8 @@ class Deferred(Tensor):
         if is_view(op):
             return args[0]._view(lambda x: op(x, *args[1:], **kwargs))
         if op is CAST:
-            if kwargs.keys() == {"dtype"} and args[0]._memory.source is None:  # A cast may yet be written.
+            is_plain = kwargs.keys() == {"dtype"} and not kwargs["dtype"].is_complex
+            if is_plain and args[0]._memory.source is None:  # A cast may yet be written.
                 return args[0]._cast(kwargs["dtype"])
             args[0]._allow_hooks()  # The result is an ordinary tensor, on which a hook would not be seen.
         for x in written_arguments(op, args, kwargs):
@@ -101,6 +102,9 @@ class Deferred(Tensor):
     def _view(self, view: Callable[[Tensor], Any]) -> Any:
         like, device, memory, read = view(self._like), self.device, self._memory, self._read
         if isinstance(like, Tensor):
+            if like.is_complex():
+                self._allow_hooks()
+                return view(read())
             return Deferred(like, device, memory, lambda: view(read()))
 
         def part(index: int) -> Deferred:

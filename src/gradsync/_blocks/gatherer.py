@@ -79,7 +79,11 @@ class Gatherer:
         self._last_order = orders.pop(key, [])  # After an error, all ranks start afresh.
         self._is_running, self._is_voting = True, function is None
         try:
-            with Setting(before_exchange, self._before_exchange):
+            # On a GPU, a backward pass in fn would otherwise read the blocks from another thread.
+            with (
+                Setting(before_exchange, self._before_exchange),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 yield
                 self.settle()
         except Exception:
@@ -181,7 +185,8 @@ class Gatherer:
         if self._follows_last:
             return last[len(order)] if len(order) < len(last) else None
         guess = order[-1] + (-1 if len(order) > 1 and order[-2] > order[-1] else 1)
-        return guess if 0 <= guess < len(self.units.all) else None
+        sizes = self.units.sizes  # A wrong guess at a large unit, such as an embedding, would set the peak.
+        return guess if 0 <= guess < len(sizes) and sizes[guess] <= 2 * sizes[order[-1]] else None
 
     def _take_gradient(self) -> Gradient | None:
         gradient, self._gradient = self._gradient, None

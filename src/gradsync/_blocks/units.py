@@ -69,6 +69,8 @@ class Units:
             merged[-2:] = [[leaf for run in merged[-2:] for leaf in run]]
         for leaves in merged:
             self._add(leaves)
+        self.sizes = list(map(_bytes, merged))
+        """The bytes of each unit, whole."""
         self.unit_of = {index: number for number, unit in enumerate(self.all) for index in unit.inputs}
         """The unit of each input that is in one."""
         described = [(x.name, str(x.spec), x.input is None) for unit in self.all for x in unit.leaves]
@@ -96,7 +98,7 @@ def find_units(
     """The units of the distributed `parameters` of `modules`, if some are in blocks.
 
     `inputs` has the place of each differentiated parameter by its id, and `local` the ids of those that are
-    not gathered. One that several blocks share is in none, as is one whose mesh lacks a rank of `group`.
+    not gathered. One is in none if it is complex, if blocks share it, or if its mesh lacks a rank of `group`.
     """
     owners: dict[int, str | None] = {}
     for number, passed in enumerate(modules):
@@ -123,7 +125,6 @@ def _units(
     first: tuple[Placement, Channel, torch.device] | None = None
     for position, (spec, (name, block, index)) in enumerate(zip(specs, traits, strict=True)):
         placement = sharding_of(spec.placement)
-        # A deferred tensor cannot be a lazy conjugate, which the derivative of a complex operator makes.
         if block is None or placement is None or spec.dtype.is_complex or not is_shared_by(placement, group):
             continue
         found = placement, shard_channel(placement), spec.device

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradsync._collectives.differentiable import value_of
 from gradsync._collectives.named_leaves import NamedLeaves
 from gradsync._errors import UsageError
+from gradsync._guard.channels import keeps_collectives
 from gradsync._torch.transforms import OutsideTransforms
 from gradsync._transport.world import Group
 from gradsync._tree.leaves import name_leaf
@@ -48,6 +49,8 @@ def all_to_all(x: Tree, counts: Sequence[int] | Tensor | None = None, *, group: 
                 f"gs.all_to_all got {found} for {name_leaf(path, 'x')}. Pass a tensor with rows."
             )
     size = leaves.channel.size
+    if size == 1 and keeps_collectives.get():  # `step.explain` runs fn alone, so all rows stay here.
+        counts = None
     parts = [len(next(iter(rows.values()))) // size] * size if counts is None else _as_ints(counts, size)
     return leaves.rebuild(leaves.reduce(rows, functools.partial(route_rows, counts=parts)))
 

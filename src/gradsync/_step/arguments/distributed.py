@@ -55,8 +55,7 @@ def describe_gathering(modules: CallModules, options: Options, gatherer: Gathere
     if gatherer is None:
         reason = _obstacle(modules, options) or "they have no block that is sharded over the step's ranks"
         return f"gathered whole, since {reason}"
-    units = gatherer.units
-    sizes = [sum(x.like.nbytes for x in unit.leaves) for unit in units.all]
+    units, sizes = gatherer.units, gatherer.units.sizes
     rest = sum(x.nbytes for x in modules.whole.values()) - sum(sizes)
     return (
         f"{units.blocks} blocks, gathered in {len(sizes)} units of at most {max(sizes):,} bytes; "
