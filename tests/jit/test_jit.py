@@ -80,6 +80,21 @@ def test_rates_weights_and_loss_scales_compile_nothing_new(graphs):
     assert (len(graphs), step.explain().graphs, step.explain().eager) == (2, 2, {})
 
 
+def test_floats_that_a_graph_computes_and_a_branch_on_a_value(graphs):
+    class Trainer:
+        @gs.jit
+        def train(self, w, x, weight):
+            grad = gs.grad(lambda w, x: [fit(w, x), w.sum()], weights=[1, 2 * weight])(w, 2 * x)
+            return SGD.step(w, grad if gs.global_norm(grad).item() > 0 else None, {"": {}})[0]
+
+    trainer, w, x, counts = Trainer(), randn(3), randn(4, 3), set()
+    for weight in (0.1, 0.2, 0.3):
+        assert_exact(trainer.train(w, x, weight), Trainer.train.__wrapped__(trainer, w, x, weight))
+        counts.add(len(graphs))
+    assert len(counts) == 1
+    assert any("item()" in part for part in Trainer.train.explain().eager)
+
+
 def test_several_transforms_and_values_from_outside(graphs):
     settings = {"radius": 0.05, "shift": randn(3)}
     Pair = collections.namedtuple("Pair", ["w", "unused"])

@@ -166,3 +166,12 @@ def test_a_checkpoint_recomputes_with_the_same_dropout(graphs):
     assert sum(event.name == "aten::tanh" for event in profile.events()) == 2
     assert 0 < (y == 0).sum() < 64
     assert_exact(grad, torch.func.grad(lambda w: (2 * (x * w).tanh() * (y != 0)).square().sum())(w))
+
+
+def test_a_penalty_through_a_checkpointed_module_that_writes_its_buffers(graphs):
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Tanh()).double(), randn(4, 3)
+    twin, rows = copy.deepcopy(model), x.clone().requires_grad_()
+    step = gs.grad(lambda model: gs.penalties.r1(lambda x: gs.checkpoint(model, x), x), compile=True)
+    [slope] = torch.autograd.grad(twin(rows).sum(), rows, create_graph=True)
+    (slope.square().sum(1).mean() / 2).backward()
+    assert_exact((step(model), dict(model.named_buffers())), (module_grads(twin), dict(twin.named_buffers())))

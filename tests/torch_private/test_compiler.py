@@ -16,6 +16,7 @@ from gradsync._torch.compiler import (
     graph_breaks,
     has_zero_second_derivative,
     is_turned_off,
+    is_under_func,
     mark_static_address,
     never_compile,
     never_inline,
@@ -83,6 +84,7 @@ def test_marked_functions_and_floats_that_vary_from_the_first_call():
 
     def backend(module, inputs):
         vary_local_floats()
+        assert not is_under_func()
         graphs.append(module)
         return module
 
@@ -101,6 +103,7 @@ def test_modes_switches_and_parameters():
     with torch.compiler.set_stance("force_eager"):
         assert is_turned_off()
     assert not is_turned_off()
+    assert torch.func.grad(lambda x: x * is_under_func())(torch.ones(())) == 1
     x = torch.ones(2)
     parameter = as_parameter(x)
     assert (type(parameter), parameter.requires_grad, x.requires_grad) == (nn.Parameter, True, False)

@@ -8,7 +8,7 @@ and dynamo then runs the public function eagerly, which also raises the usual er
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
-from gradsync._torch.compiler import uses_cuda_graphs
+from gradsync._torch.compiler import number_as_tensor, uses_cuda_graphs
 from gradsync._tree.structure import Tree, flatten, map_tensors
 from gradsync._tree.traced import MODULE, is_known, plain, refilled, tensors_in, thawed
 
@@ -173,6 +173,4 @@ def _with_inputs(value: Any, name: str) -> Any:
 
 def _as_input(number: Any) -> Any:
     """A number that varies as a 0-d tensor. The compiler would make a constant of it in most other uses."""
-    if isinstance(number, torch.SymFloat | torch.SymInt):
-        return torch.ones((), dtype=torch.float64, device="cpu") * cast(float, number)
-    return number
+    return number_as_tensor(number) if isinstance(number, torch.SymFloat | torch.SymInt) else number

@@ -112,7 +112,8 @@ def vary_local_floats() -> None:
     from torch._dynamo.pgo import auto_dynamic, get_code_state
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    code = InstructionTranslator.current_tx().f_code
+    tracer = InstructionTranslator.current_tx()
+    code = tracer.f_code
     constants = [
         entry
         for key, state in get_code_state().items()
@@ -123,7 +124,23 @@ def vary_local_floats() -> None:
     for entry in constants:
         entry.scalar = auto_dynamic
     if constants:
+        tracer.speculation_log.clear()  # The next trace takes other steps.
         raise TensorifyScalarRestartAnalysis
+
+
+def keep_float_outputs_varying(module: torch.fx.GraphModule) -> None:
+    """Dynamo returns a computed float through `scalar_tensor`, of which the compiler makes a constant."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.scalar_tensor):
+        number = node.args[0].meta.get("example_value") if isinstance(node.args[0], torch.fx.Node) else None
+        if isinstance(number, torch.SymFloat) and node.kwargs == {"dtype": torch.float64}:
+            node.target, node.kwargs = number_as_tensor, {}
+    module.recompile()
+
+
+def number_as_tensor(number: Any) -> Tensor:
+    """A number, which may vary from call to call, as a 0-d tensor. The compiler follows a product."""
+    tensor: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * number
+    return tensor
 
 
 def never_compile(function: Any, callees: bool) -> None:
@@ -178,10 +195,13 @@ def as_parameter(tensor: Tensor) -> Tensor:
 
 
 def calls_transform(graph: torch.fx.Graph) -> bool:
-    """Whether a graph from dynamo enters a `torch.func` transform, or calls `torch.autograd.grad`."""
-    return any(
-        "_increment_nesting" in node.name or node.target is torch.autograd.grad for node in graph.nodes
-    )
+    """Whether a graph from dynamo enters a `torch.func` transform."""
+    return any("_increment_nesting" in node.name for node in graph.nodes)
+
+
+def is_under_func() -> bool:
+    """Whether a `torch.func` transform encloses the caller, in a way that dynamo can follow."""
+    return bool(torch._C._are_functorch_transforms_active())
 
 
 def calls_function(graph: torch.fx.Graph) -> bool:

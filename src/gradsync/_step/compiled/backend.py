@@ -7,7 +7,13 @@ from typing import Any
 from torch import Tensor, fx
 
 from gradsync._autodiff.tracing import tracing
-from gradsync._torch.compiler import compile_graph, compiler_settings, uses_cuda_graphs, vary_local_floats
+from gradsync._torch.compiler import (
+    compile_graph,
+    compiler_settings,
+    keep_float_outputs_varying,
+    uses_cuda_graphs,
+    vary_local_floats,
+)
 
 VERSIONS = 32
 """How many graphs one function may have."""
@@ -24,6 +30,7 @@ def build(
     """Compile `module`. One that `is_replicated` must give all ranks the same bits for the same inputs."""
     if tracing.is_jitting:
         vary_local_floats()
+    keep_float_outputs_varying(module)
     compiled = compile_graph(module, inputs, mode, is_replicated, calls_python)
     tracing.report.graphs += 1
     if not uses_cuda_graphs(mode):

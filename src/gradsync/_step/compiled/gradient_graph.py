@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
+from gradsync._autodiff import inner
 from gradsync._autodiff.backward.cuts import cut_where_uncounted, drop_zero_second_derivatives
 from gradsync._autodiff.chain import CollectiveChain
 from gradsync._autodiff.graph import reachable
@@ -27,7 +28,7 @@ from gradsync._step.gradients.local import LeafSums
 from gradsync._step.losses.parse import PLAIN, UNKNOWN, Losses
 from gradsync._step.planning.plan import EVERY_KIND
 from gradsync._step.planning.weighting import needs_global_counts, passes_of
-from gradsync._torch.compiler import calls_function, calls_transform
+from gradsync._torch.compiler import calls_function, calls_transform, number_as_tensor
 from gradsync._torch.host_calls import HostFunction, Recording, call_on_host, recording
 from gradsync._tree.scalars import Scalar, vector
 
@@ -35,6 +36,7 @@ OTHER_LOSSES = (
     "Its graph does not have the losses that its eager run had. Return them in dicts, tuples, lists and "
     "gs.Means, and choose them by an argument such as the step's number, not by a counter that fn advances."
 )
+_DERIVATIVES = (torch.autograd.grad, inner.slope_in_graph, nested.differentiate)
 
 
 class Trial(NamedTuple):
@@ -84,7 +86,8 @@ class GradientGraph:
         trial: Trial,
     ) -> None:
         targets = [node.target for node in module.graph.nodes]
-        takes_derivative = calls_transform(module.graph) or nested.differentiate in targets
+        uses_func = calls_transform(module.graph)
+        takes_derivative = uses_func or any(node in targets for node in _DERIVATIVES)
         if takes_derivative and (trial.has_functions or calls_function(module.graph)):
             raise UsageError(
                 "fn uses an autograd.Function and takes a derivative. Together, the compiler would ignore "
@@ -111,7 +114,7 @@ class GradientGraph:
         [marked] = forward.find_nodes(op="call_function", target=mark_losses)
         forward.output((results, *marked.args))
         self._forward = fx.GraphModule(module, forward)
-        if not takes_derivative:  # torch.func refuses the checkpoint's hooks.
+        if not uses_func:  # torch.func refuses the checkpoint's hooks.
             recompute_regions(self._forward)
         self.outputs = len(results)
         """How many outputs come before the gradients. The last output is the token of the host calls."""
@@ -215,9 +218,7 @@ class GradientGraph:
 
 
 def _as_tensor(count: Scalar) -> Tensor:
-    if isinstance(count, Tensor):
-        return count.reshape(())
-    return torch.ones((), dtype=torch.float64, device="cpu") * count
+    return count.reshape(()) if isinstance(count, Tensor) else number_as_tensor(count)
 
 
 def _masks_of(bound: BoundOptions, tensors: Sequence[Tensor]) -> Callable[[str], Mask | None]:

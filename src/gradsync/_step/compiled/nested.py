@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradsync._autodiff.engines import grad_of
+from gradsync._autodiff.inner import track_in_graph
 from gradsync._errors import UsageError
 from gradsync._step.arguments.loss_options import LossOptions
 from gradsync._step.arguments.options import StepConfig
@@ -69,7 +70,7 @@ def _track(trees: Tree, keeps_graph: bool) -> list[Tensor]:
     inputs, leaves = tensors_in(trees, trees), flatten(trees)[0]
     if len(inputs) != len(leaves) or not all(map(is_inexact, leaves)):
         raise UsageError(_LIMITS)
-    return [x.view_as(x) if x.requires_grad and keeps_graph else x.detach().requires_grad_() for x in inputs]
+    return [track_in_graph(x, keeps_graph) for x in inputs]
 
 
 def differentiate(

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from gradsync._autodiff import tags
+from gradsync._autodiff import inner, tags
 from gradsync._autodiff.forward.audit import check_unwritten
 from gradsync._autodiff.forward.snapshot import Snapshot
 from gradsync._autodiff.graph import reachable, user_function_name
@@ -64,7 +64,11 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
         forward = None if obstacle else _run_graph(call, piece, state)
     except _CannotCompile as error:
         if not tracing.is_jitting:
-            raise UsageError(*error.args) from error.__cause__
+            raise UsageError(
+                "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If "
+                f"it was compiled {backend.VERSIONS} times, a Python value keeps changing: pass it as a "
+                f"tensor.\n{error}"
+            ) from error.__cause__
         forward, obstacle = None, str(error)
     if forward is None:
         with run_eagerly(call, piece, state) as forward:
@@ -107,8 +111,8 @@ def _run_graph(call: Call, piece: Piece, state: Tree) -> Forward:
 def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
     try:
         trial = _run_trial(call, piece, state)
-    except UsageError as error:
-        if not tracing.is_jitting:
+    except Exception as error:  # If it is fn's own, the eager run raises it again.
+        if not tracing.is_jitting or _lack_of_memory(error):
             raise
         raise _CannotCompile(str(error)) from error
     program = call.cache.programs[_key(piece)] = call.cache.programs.get(_key(piece)) or _Program()
@@ -127,11 +131,7 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
             program.makes_leaves = True
         else:
             del attempts[0]
-    raise _CannotCompile(
-        "fn cannot be compiled as one graph. Change what is named below, or use `compile=False`. If it "
-        f"was compiled {backend.VERSIONS} times, a Python value keeps changing: pass it as a tensor.\n"
-        f"{failure}"
-    ) from failure
+    raise _CannotCompile(str(failure)) from failure
 
 
 def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
@@ -225,7 +225,7 @@ class _Program:
         self.makes_leaves = False
         """Whether `fn` has been found to call `requires_grad_()`."""
         markers = [mark_losses, tags.tag_in_graph, regions.begin_region, regions.end_region]
-        torch.compiler.allow_in_graph([*markers, *in_graph.NODES, *nested.NODES])
+        torch.compiler.allow_in_graph([*markers, *inner.NODES, *in_graph.NODES, *nested.NODES])
         # Dynamo keeps its graphs, and which sizes it has seen change, by code object and name.
         code = traced.__code__.replace(co_name=f"gradsync_step_{next(self._serial)}")
         entry = types.FunctionType(code, traced.__globals__)
