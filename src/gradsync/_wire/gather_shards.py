@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from gradsync._wire.exchange import Exchange
 from gradsync._wire.layout import padded
 
 _LARGE_BYTES = 2**20  # A leaf of this size travels alone, so that it arrives where it will stay.
+_split_copy: Any = torch.split_with_sizes_copy  # Its annotation lacks the result.
 
 
 class GatherLayout:
@@ -45,7 +47,7 @@ class GatherLayout:
         """The whole leaves. It empties `results`, so that each is freed once it has been read."""
         whole = {}
         for group, sizes in self._groups:
-            parts = torch.split_with_sizes_copy(results.pop(0), sizes, 1) if sizes[1:] else [results.pop(0)]
+            parts = _split_copy(results.pop(0), sizes, 1) if sizes[1:] else [results.pop(0)]
             for index, part in zip(group, parts, strict=True):
                 (rows, *rest), device = self._specs[index].shape, self._specs[index].device
                 leaf = part.view(self._ranks * self._rows[index], *rest)
