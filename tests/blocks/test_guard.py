@@ -136,3 +136,26 @@ def test_a_step_reads_nothing_from_the_device(fake_world):
         grads = gs.grad(loss)(model, torch.ones(4, 3, device="meta"))
     assert grads["layers.0.up.weight"].to_local().shape == (1, 5)
     assert not counts["_local_scalar_dense"]
+
+
+def test_one_operator_on_several_blocks_gathers_them_in_one_order(by_block):
+    def loss(model, x):
+        return model(x).mean() + torch.stack([layer.up.weight for layer in model.layers]).var(0).sum()
+
+    def job(world):
+        whole, x = build(), data()
+        check(gs.grad(loss), distributed(whole), plain(whole, lambda m: loss(m, x)), x)
+
+    by_block(2, job)
+
+
+def test_assigning_to_a_blocks_data_is_an_error(by_block):
+    def loss(model, x):
+        model.layers[0].up.weight.data = model.layers[0].up.weight.data.tril()
+        return model(x).mean()
+
+    def job(world):
+        with pytest.raises(gs.UsageError, match=r"layers\.0\.up\.weight"):
+            gs.grad(loss)(distributed(build()), data())
+
+    by_block(2, job)

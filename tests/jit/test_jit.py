@@ -3,6 +3,7 @@
 import collections
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -292,3 +293,42 @@ def test_inductor_takes_a_rate_as_an_input():
         ours, theirs = step(*ours, x, rate), train(*theirs, x, rate)
         assert_exact(ours, theirs)
     assert step.explain().graphs == 2
+
+
+def test_inductor_follows_a_float_that_an_operator_takes_as_a_constant():
+    average = gs.jit(lambda old, new, decay: old.mul(decay).add(new, alpha=1 - decay))
+    for decay in (0.5, 0.25):
+        assert average(torch.zeros(1), torch.ones(1), decay) == 1 - decay
+
+
+def test_a_hook_that_a_parameter_already_has_is_run_or_refused(graphs):
+    model, x = nn.Linear(3, 1).double(), randn(4, 3)
+    gradient = gs.jit(lambda model: gs.grad(lambda model: model(x).mean())(model))
+    assert gradient(model)["bias"] == 1
+    model.bias.register_hook(lambda grad: 3 * grad)
+    assert gradient(model)["bias"] == 3
+    with refused("hook on a parameter"):
+        gs.grad(lambda model: model(x).mean(), compile=True)(model)
+
+
+def test_a_loss_with_state_that_cannot_be_undone_runs_once(graphs):
+    calls = np.zeros(1)
+
+    def loss(w):
+        calls[0] += 1
+        return w.sum()
+
+    step = gs.jit(lambda w: gs.grad(loss)(w))
+    assert step(torch.ones(())) == 1
+    assert calls[0] == 1
+    assert "ndarray" in str(step.explain())
+
+
+def test_a_module_that_is_stepped_in_place_leaves_its_tree_alone(graphs):
+    model, x = nn.Linear(3, 1).double(), randn(4, 3)
+    start, gradient = gs.functional(model)[0], gs.grad(lambda model: model(x).mean())
+    before = start["bias"].clone()
+    gs.jit(lambda model, state: SGD.step(model, gradient(model), state))(model, SGD.init(model))
+    assert_exact((start["bias"], model.bias.detach()), (before, before - 0.1))
+    with refused("'bias'", "donate=True"):
+        gs.jit(lambda bias, state: SGD.step(bias, before, state))(model.bias, SGD.init(model.bias))

@@ -245,3 +245,29 @@ def test_a_world_of_one_has_all_rows_and_may_save_them():
     torch.save(model.state_dict(), file := io.BytesIO())
     file.seek(0)
     assert_close(gs.replicate(torch.load(file)), gs.replicate(model).state_dict())
+
+
+def test_an_edit_of_a_distributed_parameter_holds_or_is_an_error(ranks):
+    def halve(weight):
+        weight.data = weight.data * 0.5
+
+    def job(world):
+        whole = gs.broadcast(nn.Linear(3, 5))
+        model = gs.distribute(copy.deepcopy(whole))
+        for edit in (halve, nn.init.normal_, nn.init.xavier_uniform_, lambda x: x.data[:, 0].zero_()):
+            for module in (whole, model):
+                torch.manual_seed(0)
+                edit(module.weight)
+            assert_close(model.weight.full_tensor(), whole.weight)
+        with refused("rows", "gs.gathered"):
+            model.weight.data[0].zero_()
+        with refused("rows", "gs.gathered"):
+            model.weight.data[1:3] = 0
+        with refused("`.data`"):
+            model.weight.data = model.weight.data.double()
+        with gs.gathered(model):
+            model.bias.requires_grad_(False)
+        assert model.weight.requires_grad
+        assert not model.bias.requires_grad
+
+    ranks(2, job)

@@ -198,6 +198,18 @@ def handed_out() -> list[tuple[str, Tensor]]:
     return [pair for handout in list(handouts.values()) for pair in handout.parameters.items()]
 
 
+def check_replaceable(leaves: Iterable[Tensor]) -> None:
+    """Raise if one of `leaves`, for which `opt.step` returns new memory, is trained as a module's own."""
+    loose = {id(x) for x in leaves if isinstance(x, nn.Parameter)}
+    for module in list(differentiated) if loose else ():
+        if name := next((name for name, x in module.named_parameters() if id(x) in loose), None):
+            raise UsageError(
+                f"opt.step got {name!r} of a {type(module).__name__} that a transform has differentiated. It "
+                "would return a new tensor, and the module would never move. Pass `donate=True` to update it "
+                "in place, or start from `gs.functional(module)` to train a tree."
+            )
+
+
 def take_back(parameters: Iterable[Tensor]) -> None:
     """Tell the modules that `opt.step` is about to write these parameters of theirs."""
     if current := [handout for handout in list(handouts.values()) if not handout.is_left_behind]:

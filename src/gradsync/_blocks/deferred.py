@@ -75,6 +75,14 @@ class Deferred(Tensor):
                 x._memory.keep()
         return op(*map(_values, args), **{key: _values(x) for key, x in kwargs.items()})
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        raise write_error(self._memory.name)
+
     def data_ptr(self) -> int:
         """A kernel that takes an address, as Triton's do, may use it at any later time."""
         self._memory.keep()

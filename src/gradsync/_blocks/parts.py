@@ -32,7 +32,7 @@ def taking_parts(
     """Enclose a pass over `nodes`. Those of `inputs` that have several uses go to `deliver`, part by part."""
 
     def take(paths: Mapping[int, _Path], grads: Sequence[Tensor | None], _: object) -> tuple[Any, ...]:
-        for number, path in paths.items():
+        for number, path in sorted(paths.items()):  # Every rank must gather in one order.
             if (grad := grads[number]) is not None:
                 deliver(
                     {path.position: functools.reduce(lambda x, node: node(x), path.nodes, grad).to_dense()}

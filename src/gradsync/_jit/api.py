@@ -22,12 +22,12 @@ from torch import fx
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
-from gradsync._binding.handout import leave_behind
+from gradsync._binding.handout import check_replaceable, leave_behind, take_back
 from gradsync._errors import UsageError
 from gradsync._jit.boundary import eager_parts, mark_boundaries
 from gradsync._jit.donation import keep_addresses, write_back
 from gradsync._jit.report import JitExplanation, report_of
-from gradsync._optim.in_graph import replaced_inputs
+from gradsync._optim.in_graph import stepped_inputs
 from gradsync._step.compiled import backend
 from gradsync._torch.compiler import (
     graph_breaks,
@@ -145,13 +145,16 @@ def _backend(module: fx.GraphModule, inputs: list[Any], mode: str | None) -> Cal
     results = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
     if all(isinstance(x, torch.SymFloat | torch.SymInt | torch.SymBool | None) for x in results):
         return module.forward  # It only hands on numbers.
-    replaced = replaced_inputs(module)
+    written, replaced = stepped_inputs(module)
     compiled = backend.build(module, inputs, mode, is_replicated=True, calls_python=True)
-    if not replaced:
+    if not written and not replaced:
         return compiled
     elsewhere = [torch.empty(0)] * len(replaced)
+    loose = [place for place in replaced if isinstance(inputs[place], torch.nn.Parameter)]
 
     def run(*args: Any) -> Sequence[Any]:
+        take_back(args[place] for place in written)
+        check_replaceable(args[place] for place in loose)
         outputs = compiled(*args)
         leave_behind([args[place] for place in replaced], elsewhere)
         return outputs

@@ -51,6 +51,8 @@ def gathered(module: _M) -> Iterator[_M]:
         ]
     finally:
         replace_tensors(module, {id(x): sharded[name] for name, x in whole.items()})
+        for name, x in whole.items():
+            sharded[name].requires_grad_(x.requires_grad)
     if changed:
         raise UsageError(
             f"{listing(changed, 3)} got new values or a `.grad` inside gs.gathered, which the shards do not "

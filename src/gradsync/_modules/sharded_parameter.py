@@ -6,13 +6,19 @@ Importing `DTensor` takes a second, so other files import this one only when the
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from gradsync._errors import UsageError
 from gradsync._torch.dtensor import allow_foreach, dtensor_like
+from gradsync._torch.modules import point_shard
 from gradsync._torch.subclasses import bypassing_subclasses
-from gradsync._tree.distributed import local_of
+from gradsync._tree.distributed import local_of, own_rows, placement_of
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SLICING = {"__getitem__", "__setitem__", "select", "narrow", "split", "chunk", "unbind"}
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "exponential_", "log_normal_"}
 
 
 def _trait(name: str) -> Any:
@@ -34,9 +40,18 @@ class ShardedParameter(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         try:
             with bypassing_subclasses():
-                result = func(*args, **kwargs or {})
+                if func == _SET_DATA:
+                    return _set_data(*args)
+                if name in _RANDOM_FILLS:
+                    return _fill_randomly(func, args, kwargs)
+                if name in _SLICING and args and isinstance(args[0], cls):
+                    _check_slice(
+                        args[0], args[0][args[1]] if name == "__setitem__" else func(*args, **kwargs)
+                    )
+                result = func(*args, **kwargs)
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" not in str(error):
                 raise
@@ -70,6 +85,38 @@ def as_sharded_parameter(tensor: Tensor) -> Tensor:
     if type(tensor) is DTensor:
         tensor.__class__ = ShardedParameter
     return tensor
+
+
+def _set_data(own: Tensor, values: Tensor) -> None:
+    """A `DTensor` would keep its old shard."""
+    if not isinstance(own, DTensor) or any(
+        describe(own) != describe(values) for describe in (placement_of, Tensor.size, Tensor.dtype.__get__)
+    ):
+        raise UsageError(
+            "A distributed parameter's `.data` can only be exchanged for a tensor of its own shape, dtype "
+            "and sharding. Make other changes before `gs.distribute`, or after `gs.replicate(module)`."
+        )
+    point_shard(own, local_of(values))
+
+
+def _fill_randomly(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Draw the whole tensor, since ranks with one seed would otherwise all draw the same rows."""
+    own: Tensor = args[0] if args else kwargs["tensor"]
+    shard = local_of(own)
+    whole = func(shard.new_empty(own.shape), *args[1:], **{k: x for k, x in kwargs.items() if k != "tensor"})
+    shard.copy_(own_rows(whole, placement_of(own)))
+    torch.autograd.graph.increment_version(own)
+    return own
+
+
+def _check_slice(own: Any, result: Any) -> None:
+    """A `DTensor` gathers a copy to cut its rows, and a write to that would be lost."""
+    part = result if isinstance(result, Tensor) else result[0]
+    if own.placements[-1].is_shard() and not part.placements[-1].is_shard():
+        raise UsageError(
+            "Some rows of a distributed parameter were taken, but each rank has only its own. Read them "
+            "inside `with gs.gathered(module):`. To change them, use `init=` or `gs.replicate(module)`."
+        )
 
 
 def _is_unrelated(func: Any) -> bool:

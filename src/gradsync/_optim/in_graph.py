@@ -97,20 +97,23 @@ def _step(recipe: dict[str, Any], params: Tree, grads: Tree, opt_state: Tree, do
 NODES = [_measure, _clip, _step]
 
 
-def replaced_inputs(module: fx.GraphModule) -> list[int]:
-    """The positions of the graph's inputs for which `opt.step` returns new memory."""
+def stepped_inputs(module: fx.GraphModule) -> tuple[list[int], list[int]]:
+    """The positions of the graph's inputs that `opt.step` updates in place, and of those that it replaces."""
 
     def storage(node: Any) -> Any:
         value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
         return value.untyped_storage() if isinstance(value, Tensor) and not value.is_sparse else None
 
-    stepped = set()
+    stepped, replaced = set(), set()
     for node in module.graph.find_nodes(op="call_function", target=_step):
+        given = fx.node.map_arg(node.args[1], lambda x: x.meta["example_value"])
+        own = {x.untyped_storage() for x in tensors_in(given, given)}
+        stepped |= own | {x.untyped_storage() for x in flatten(given)[0] if isinstance(x, Tensor)}
         if results := node.meta["example_value"]:
-            given = fx.node.map_arg(node.args[1], lambda x: x.meta["example_value"])
-            kept = {x.untyped_storage() for x in results}
-            stepped |= {x.untyped_storage() for x in tensors_in(given, given)} - kept
-    return [n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if storage(node) in stepped]
+            replaced |= own - {x.untyped_storage() for x in results}
+    inputs = list(enumerate(map(storage, module.graph.find_nodes(op="placeholder"))))
+    in_place = stepped - replaced
+    return [n for n, x in inputs if x in in_place], [n for n, x in inputs if x in replaced]
 
 
 @contextlib.contextmanager

@@ -1,11 +1,11 @@
 """Reading and checking the parameters, the gradients and the state that an optimizer is given."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradsync._binding.handout import differentiated
+from gradsync._binding.handout import check_replaceable
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._optim.aliasing import overlapping
 from gradsync._optim.groups import Groups
@@ -82,7 +82,7 @@ def checked_leaves(
 def check_sharing(recipe: Recipe, leaves: Sequence[Leaf], donate: bool) -> None:
     """Raise if a leaf shares its values with a module or another leaf, and the step would go wrong for it."""
     if not donate:
-        _check_replaceable(leaves)
+        check_replaceable(leaf.param for leaf in leaves if not leaf.is_owned)
     written = [leaf for leaf in leaves if donate or leaf.is_owned]
     for pair in overlapping([local_of(leaf.param) for leaf in written]):
         first, second = (written[index] for index in sorted(pair))
@@ -97,18 +97,6 @@ def check_sharing(recipe: Recipe, leaves: Sequence[Leaf], donate: bool) -> None:
             f"The parameters {first.path!r} and {second.path!r} share memory, so {fault}. Keep a tied "
             f"parameter at one path, {fix}."
         )
-
-
-def _check_replaceable(leaves: Iterable[Leaf]) -> None:
-    """Raise if a leaf that gets new memory is a parameter of a module that is trained in place."""
-    loose = {id(x.param): x.path for x in leaves if isinstance(x.param, nn.Parameter) and not x.is_owned}
-    for module in list(differentiated) if loose else ():
-        for key in loose.keys() & map(id, module.parameters()):
-            raise UsageError(
-                f"{loose[key]!r} is a parameter of a {type(module).__name__} that a transform has "
-                "differentiated. opt.step would return a new tensor, and the module would never move. Pass "
-                "`donate=True` to update it in place, or start from `gs.functional(module)` to train a tree."
-            )
 
 
 def _wrong_grad(path: str, param: object, grad: object) -> UsageError:

@@ -46,9 +46,14 @@ def compile_graph(
     and may crash in one that `calls_python`.
     """
     from torch._dynamo.exc import RestartAnalysis
+    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx  # Importing the compiler takes seconds.
 
-    build = cast(Callable[..., Callable[..., Sequence[Any]]], compile_fx)
+    # AOTAutograd's cache forgets that an operator has made a constant of a float, and so would freeze it.
+    has_floats = any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in graph.graph.nodes)
+    build: Callable[..., Callable[..., Sequence[Any]]] = cast(Any, compile_fx)
+    if has_floats:
+        build = cast(Any, config).patch(enable_autograd_cache=False)(build)
     # Dynamo's guards have checked the sizes of the inputs already.
     options = mode_options(mode) | {"size_asserts": False, "deterministic": is_deterministic}
     if (

@@ -41,7 +41,6 @@ class Snapshot:
     def __init__(self, fn: Any, batch: Any) -> None:
         self.obstacle = ""
         """Why a run could not be undone, if something was found that cannot be saved."""
-        self.has_iterator = False
         self._saved: list[tuple[str, Callable[[], bool], Callable[[], object]]] = []
         """For each thing: what messages call it, whether it is unchanged, and how to restore it."""
         self._seen: dict[int, Any] = {}
@@ -106,8 +105,7 @@ class Snapshot:
             self._save_state("a generator", lambda: bits.state, functools.partial(setattr, bits, "state"))
         elif isinstance(item, Iterator):
             self.obstacle = f"fn can reach a {kind}, which is an iterator"
-            self.has_iterator = True
-        elif isinstance(item, nn.Module) or kind in _RECORDS or self._is_users(package):
+        elif isinstance(item, nn.Module) or kind in _RECORDS or self._is_users(type(item)):
             self._packages.add(package)
             attributes = self._save_contents(f"a {kind}'s attributes", getattr(item, "__dict__", {}))
             if hasattr(item, "__dict__"):
@@ -119,9 +117,10 @@ class Snapshot:
             self.obstacle = f"fn can reach a {kind}, which may have state of its own"
         return ()
 
-    def _is_users(self, package: str) -> bool:
+    def _is_users(self, kind: type) -> bool:
+        package = _package(kind)
         is_library = package in ("torch", "gradsync", "numpy") or package in sys.stdlib_module_names
-        return package in self._packages and not is_library
+        return (package in self._packages and not is_library) or _is_users_code(kind)
 
     def _save_state(self, what: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         state = read()

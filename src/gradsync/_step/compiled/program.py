@@ -40,7 +40,7 @@ from gradsync._step.losses.parse import PLAIN, parse
 from gradsync._step.planning.plan import EVERY_KIND, TOTAL
 from gradsync._step.planning.weighting import Weighting, by_global_counts, read_on_host
 from gradsync._torch import host_calls
-from gradsync._torch.autograd import write_counts
+from gradsync._torch.autograd import any_has_hooks, write_counts
 from gradsync._torch.compiler import as_parameter, is_turned_off
 from gradsync._torch.interception import BeforeCollectives
 from gradsync._torch.profiler import named_range
@@ -50,6 +50,7 @@ from gradsync._tree.structure import Tree
 from gradsync._wire.tensors import Operation
 
 _compiling = threading.RLock()
+_HOOK = "A hook on a parameter cannot be compiled. Use `masks`, or `compile=False`."
 
 
 @contextlib.contextmanager
@@ -61,6 +62,8 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     """
     writes, obstacle = write_counts(call.inputs), _known_obstacle(call)
     try:
+        if not obstacle and call.owned and any_has_hooks([call.originals[n] for n in call.owned]):
+            raise _CannotCompile(_HOOK)
         forward = None if obstacle else _run_graph(call, piece, state)
     except _CannotCompile as error:
         if not tracing.is_jitting:
@@ -138,8 +141,8 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
     before, snapshot = call.user_collectives(), Snapshot(call.fn, call.batch(piece))
     for passed in call.modules.passed:
         snapshot.add(passed.module)
-    if tracing.is_jitting and snapshot.has_iterator:
-        raise UsageError("fn can reach an iterator, which the trial before a compilation might advance.")
+    if tracing.is_jitting and snapshot.obstacle:
+        raise UsageError(f"The trial before a compilation could not be undone: {snapshot.obstacle}.")
     with contextlib.ExitStack() as stack:
         stack.callback(snapshot.restore)
         if tracing.is_jitting:
@@ -169,7 +172,7 @@ class _TrialChecks(TorchFunctionMode):
         if func is torch.autograd.grad:
             self.has_functions |= any(map(user_function_name, reachable(root.grad_fn for root in args[0])))
         if func is Tensor.register_hook and args[0].is_leaf:
-            raise UsageError("A hook on a parameter cannot be compiled. Use `masks`, or `compile=False`.")
+            raise UsageError(_HOOK)
         return func(*args, **(kwargs or {}))
 
 
