@@ -285,7 +285,8 @@ def test_a_steady_call_on_meta_reads_nothing_and_keeps_its_tensors(graphs):
 
 def test_inductor_takes_a_rate_as_an_input():
     def train(w, state, x, rate):
-        return ADAMW.step(w, gs.clip_by_global_norm(gs.grad(fit)(w, x), 0.1), state, lr_scale=rate)
+        grad = gs.grad(lambda w, x: fit(w, x))(w, x)  # Other tests have left graphs of `fit` itself.
+        return ADAMW.step(w, gs.clip_by_global_norm(grad, 0.1), state, lr_scale=rate)
 
     w, x, step = randn(3), randn(4, 3), gs.jit(train)
     ours = theirs = w, ADAMW.init(w)
