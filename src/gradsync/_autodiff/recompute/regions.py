@@ -66,7 +66,7 @@ def _replace(module: fx.GraphModule, first: fx.Node, last: fx.Node) -> None:
 
 def _checkpointed(region: fx.GraphModule, args: Sequence[Any]) -> Any:
     scopes, log, draws = active_scopes(), CollectiveLog(), Draws()
-    before, runs = _copies(args), itertools.count()
+    before, runs, grads = _copies(args), itertools.count(), list[Tensor | None]()
 
     def run() -> Any:
         with tracing_saved_tensor_hooks():
@@ -74,11 +74,29 @@ def _checkpointed(region: fx.GraphModule, args: Sequence[Any]) -> Any:
                 with log.running(), draws.recording():
                     return region(*args)
             with log.replaying(), unlinked(scopes), draws.replaying():
-                return region(*_copies(before))
+                return region(*_copies(_after(grads.pop() if grads else None, before)))
 
-    return torch.utils.checkpoint.checkpoint(
+    outputs = torch.utils.checkpoint.checkpoint(
         run, use_reentrant=False, preserve_rng_state=False, determinism_check="none", early_stop=False
     )
+    for x in outputs:
+        if isinstance(x, Tensor) and x.requires_grad:
+            x.register_hook(grads.append)
+    return outputs
+
+
+def _after(grad: Tensor | None, args: list[Any]) -> list[Any]:
+    """`args` times a 1 that depends on `grad`. The compiler could otherwise fuse the two runs into one."""
+    if grad is None:
+        return args
+    entry = grad.detach().reshape(-1)[:1].sum()
+    one = (entry == entry) | entry.isnan()
+    return [
+        (x.detach() * one).requires_grad_(x.requires_grad)
+        if isinstance(x, Tensor) and x.is_floating_point() and x.device == one.device
+        else x
+        for x in args
+    ]
 
 
 def _copies(args: Sequence[Any]) -> list[Any]:
