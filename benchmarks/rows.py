@@ -127,6 +127,11 @@ ROWS = {
         "The same, not distributed",
         partial(sharding.beside_whole, size=(100, 64, 64)),
     ),
+    "sharded-tiny": Row(
+        "The same as a tree",
+        "The same, not distributed",
+        partial(sharding.tree_beside_whole, size=(100, 64, 64)),
+    ),
     "slow": Row(
         "12 layers of width 1024, slow link",
         "DDP, best bucket size",

@@ -34,6 +34,12 @@ def beside_whole(device, size):
     return training(gs.distribute(ours), models.squared_error, x), training(theirs, models.squared_error, x)
 
 
+def tree_beside_whole(device, size):
+    ours, theirs, x = contests.stacks(device, *size)
+    settings = {"loss": models.squared_error, "batch": x, "clips": False, "donate": True, "fused": True}
+    return [contests.gradsync_training(model, **settings) for model in (gs.distribute(ours), theirs)]
+
+
 def growth(device, size):
     """One step on ten stacks, against a step on each of them."""
     (layers, width, rows), loss = size, models.squared_error

@@ -269,6 +269,35 @@ def test_ranks_with_different_work(by_block, shape):
     by_block(torch.Size(shape).numel(), job)
 
 
+class Routed(nn.Module):
+    """Runs only the experts that its rows choose."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(3, 3) for _ in range(4))
+
+    def forward(self, x, choice):
+        for number in choice.unique().tolist():
+            x = torch.where(choice[:, None] == number, self.experts[number](x).tanh(), x)
+        return x
+
+
+def test_ranks_may_use_different_parts_of_a_block(by_block):
+    def job(world):
+        def loss(model, x, choice):
+            for layer in model:
+                x = layer(x, choice)
+            return x.square().mean()
+
+        whole = build(lambda: nn.ModuleList(Routed() for _ in range(3)))
+        batch = data(), torch.tensor([0, 0, 0, 1, 2, 0])
+        expected = plain(whole, lambda m: loss(m, *batch))
+        assert expected["1.experts.3.weight"] is None
+        check(gs.grad(loss), distributed(whole), expected, *gs.shard(batch))
+
+    by_block(2, job)
+
+
 def test_collectives_of_the_loss_interleave_with_the_blocks(by_block):
     def normed():
         return nn.Sequential(
