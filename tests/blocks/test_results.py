@@ -295,6 +295,18 @@ def test_ranks_may_use_different_parts_of_a_block(by_block):
         assert expected["1.experts.3.weight"] is None
         check(gs.grad(loss), distributed(whole), expected, *gs.shard(batch))
 
+        def recomputed(model, x, choice):
+            for layer in model:
+                x = gs.checkpoint(layer, x, choice)
+            return x.square().mean()
+
+        def with_slope(model, x, choice):
+            return gs.penalties.r1(lambda x: model[2](model[1](model[0](x, choice), choice), choice), x)
+
+        for other in [recomputed, with_slope]:
+            expected = plain(whole, functools.partial(other, x=batch[0], choice=batch[1]))
+            check(gs.grad(other), distributed(whole), expected, *gs.shard(batch))
+
     by_block(2, job)
 
 

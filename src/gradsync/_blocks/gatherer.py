@@ -12,6 +12,10 @@ with one forward pass may have different work: a loss is `None` or counts nothin
 fewer micro-batches. So they compare an outline of their work, before each piece and before its backward
 passes. If the outlines differ, they *vote* on each round until the next comparison: every rank says what it
 needs, and all serve the same wish, with zeros for a gradient that they lack. Nothing is fetched ahead then.
+
+The ranks' graphs may also differ inside a block, as with experts. One rank may then read the block's weights
+for a gradient that another computes without them. So if the graphs differ in size, a gradient's arrival
+counts as a read, and only the order of the units has to agree.
 """
 
 import contextlib
@@ -53,6 +57,7 @@ class Gatherer:
     def __init__(self, units: Units, rounds: Rounds) -> None:
         self.units, self.rounds = units, rounds
         self._is_running = self._is_voting = self._has_voted = False
+        self._do_graphs_differ = False
         self._current: int | None = None
         self._gradient: Gradient | None = None
         """What has arrived and has not been sent."""
@@ -107,24 +112,30 @@ class Gatherer:
         self._serve_peers()
         self._is_voting = False
 
-    def compare_work(self, outline: object, keys: Sequence[Key], kinds: Mapping[str, str]) -> None:
+    def compare_work(
+        self, outline: object, keys: Sequence[Key], kinds: Mapping[str, str], nodes: int = 0
+    ) -> None:
         """After a forward pass, settle how to go on. `outline` is `None` on a rank that had no piece.
 
-        `keys` and `kinds` are those of the plan, on which the ranks must have agreed.
+        `keys` and `kinds` are those of the plan, on which the ranks must have agreed. `nodes` is the size of
+        this rank's graph.
         """
         numbers = [outline is not None, self._blocks_hash, int.from_bytes(digest(outline)[:6], "little")]
-        table = self.rounds.compare("the end of the forward pass", numbers, kinds)
-        hashes = {rank: blocks for rank, (has_piece, blocks, _) in enumerate(table) if has_piece}
+        table = self.rounds.compare("the end of the forward pass", [*numbers, nodes], kinds)
+        hashes = {rank: blocks for rank, (has_piece, blocks, *_) in enumerate(table) if has_piece}
         if odd := [rank for rank, blocks in hashes.items() if blocks != hashes[min(hashes)]]:
             raise MismatchError(
                 f"{name_ranks(odd).capitalize()} ran other blocks of a distributed module than rank "
                 f"{min(hashes)}, but {ADVICE}."
             )
-        self._is_voting, self._keys = len(set(table)) > 1, keys
+        self._is_voting, self._keys = len({row[:-1] for row in table}) > 1, keys
+        self._do_graphs_differ = len({row[-1] for row in table}) > 1
 
     def add(self, key: Key, index: int, grad: Tensor, factor: Scalar) -> None:
         """Take this rank's gradient for the input `index`, or a part of it."""
         unit = self.units.unit_of[index]
+        if self._do_graphs_differ and not self._is_voting and unit != self._current:
+            self._switch_to(unit)
         if self._gradient is not None and self._gradient[:2] != (unit, key):
             self._send()
         if self._gradient is None:

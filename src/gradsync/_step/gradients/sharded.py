@@ -73,7 +73,7 @@ class ShardedGradients(SyncedGradients):
         self._local.factors = weighting.factors
         if self._blocks is not None:
             self._is_plan_final = False  # A peer may have more pieces.
-            self._compare_work(self._outline(forward, weighting))
+            self._compare_work(*self._outline(forward, weighting))
         return weighting
 
     def buckets(self, row: str) -> Mapping[int, Sequence[int]]:
@@ -99,20 +99,22 @@ class ShardedGradients(SyncedGradients):
         elif UNKNOWN in (own := self._accumulator.kinds).values():
             self._take_plan(self._accumulator.kinds_with(self._channel.ask(dict(own))))
 
-    def _compare_work(self, outline: object) -> None:
+    def _compare_work(self, outline: object, nodes: int = 0) -> None:
         assert self._blocks is not None
         keys = [(planned.row, planned.kind) for planned in (*self._plan.passes, *self._plan.passes_by_count)]
-        self._blocks.compare_work(outline, keys, self._plan.kinds)
+        self._blocks.compare_work(outline, keys, self._plan.kinds, nodes)
 
-    def _outline(self, forward: Forward, weighting: Weighting) -> object:
-        """The losses that start each backward pass, and the units whose parameters it reaches."""
+    def _outline(self, forward: Forward, weighting: Weighting) -> tuple[object, int]:
+        """The losses that start each backward pass and the units that it reaches; and the passes' size."""
         units = {id(self._call.inputs[index]): unit for index, unit in self._in_blocks.items()}
         outline: list[object] = [sorted(forward.tags & self._call.loss_options.stopped)]
+        size = 0
         for _, backward in eager_passes(self._call, forward, weighting):
             roots = {loss.name: loss.value.grad_fn for loss in backward.objectives if loss.value is not None}
-            reached = {units.get(id(leaf), -1) for leaf in leaves_among(reachable(roots.values()))}
+            nodes = reachable(roots.values())
+            reached, size = {units.get(id(leaf), -1) for leaf in leaves_among(nodes)}, size + len(nodes)
             outline.append((sorted(roots), sorted(reached - {-1})))
-        return outline
+        return outline, size
 
     def _used_inputs(self, buffer: GradBuffer) -> Mapping[str, set[int]]:
         return {row: used | self._used.get(row, set()) for row, used in buffer.used.items()}
