@@ -89,9 +89,7 @@ def as_sharded_parameter(tensor: Tensor) -> Tensor:
 
 def _set_data(own: Tensor, values: Tensor) -> None:
     """A `DTensor` would keep its old shard."""
-    if not isinstance(own, DTensor) or any(
-        describe(own) != describe(values) for describe in (placement_of, Tensor.size, Tensor.dtype.__get__)
-    ):
+    if (own.shape, own.dtype, placement_of(own)) != (values.shape, values.dtype, placement_of(values)):
         raise UsageError(
             "A distributed parameter's `.data` can only be exchanged for a tensor of its own shape, dtype "
             "and sharding. Make other changes before `gs.distribute`, or after `gs.replicate(module)`."
@@ -111,7 +109,7 @@ def _fill_randomly(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 def _check_slice(own: Any, result: Any) -> None:
     """A `DTensor` gathers a copy to cut its rows, and a write to that would be lost."""
-    part = result if isinstance(result, Tensor) else result[0]
+    part: Any = result if isinstance(result, Tensor) else result[0]
     if own.placements[-1].is_shard() and not part.placements[-1].is_shard():
         raise UsageError(
             "Some rows of a distributed parameter were taken, but each rank has only its own. Read them "
