@@ -16,14 +16,16 @@ TURN = 0.1  # Seconds that a candidate runs before the other takes over.
 
 def seconds_a_step(step, steps, device):
     """The slowest rank's mean over `steps` steps."""
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()
     start = time.perf_counter()
     for _ in range(steps):
         step()
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     elapsed = torch.tensor(time.perf_counter() - start, device=device)
-    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+    if dist.is_initialized():
+        dist.all_reduce(elapsed, dist.ReduceOp.MAX)
     return float(elapsed) / steps
 
 

@@ -1,6 +1,7 @@
 """`gs.jit` gives the eager result, compiles what it can once, and lists the rest."""
 
 import collections
+import contextlib
 import copy
 
 import numpy as np
@@ -139,6 +140,18 @@ def test_a_module_that_its_tree_has_left_behind_becomes_stale(graphs):
     for tensor in (model[0].weight, model[1].running_mean):
         with refused("gs.assign_params"):
             tensor + 1
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_module_follows_a_tree_that_is_stepped_in_its_memory_only(graphs, is_copy):
+    model = nn.Linear(1, 1, bias=False)
+    params, apply = gs.functional(model)
+    params = copy.deepcopy(params) if is_copy else params
+    gradient = gs.grad(lambda p: apply(p, torch.ones(1)).sum())
+    step = gs.jit(lambda p, state: SGD.step(p, gradient(p), state, donate=True))
+    params, _ = step(params, SGD.init(params))
+    with refused("gs.assign_params") if is_copy else contextlib.nullcontext():
+        assert model(torch.ones(1)) == params["weight"]
 
 
 @pytest.mark.parametrize("in_place", [False, True])

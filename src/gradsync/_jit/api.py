@@ -156,7 +156,8 @@ def _backend(module: fx.GraphModule, inputs: list[Any], mode: str | None) -> Cal
         take_back(args[place] for place in written)
         check_replaceable(args[place] for place in loose)
         outputs = compiled(*args)
-        leave_behind([args[place] for place in replaced], elsewhere)
+        kept = [args[place] for place in written]  # They too leave a module behind, if they are copies.
+        leave_behind([*kept, *(args[place] for place in replaced)], kept + elsewhere)
         return outputs
 
     return run
