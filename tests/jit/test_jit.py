@@ -142,16 +142,18 @@ def test_a_module_that_its_tree_has_left_behind_becomes_stale(graphs):
             tensor + 1
 
 
-@pytest.mark.parametrize("is_copy", [False, True])
-def test_a_module_follows_a_tree_that_is_stepped_in_its_memory_only(graphs, is_copy):
-    model = nn.Linear(1, 1, bias=False)
-    params, apply = gs.functional(model)
-    params = copy.deepcopy(params) if is_copy else params
-    gradient = gs.grad(lambda p: apply(p, torch.ones(1)).sum())
-    step = gs.jit(lambda p, state: SGD.step(p, gradient(p), state, donate=True))
-    params, _ = step(params, SGD.init(params))
-    with refused("gs.assign_params") if is_copy else contextlib.nullcontext():
-        assert model(torch.ones(1)) == params["weight"]
+def test_a_module_follows_a_tree_that_is_stepped_in_its_memory_only(graphs):
+    @gs.jit
+    def step(params, state, apply):
+        return SGD.step(params, gs.grad(lambda p: apply(p, torch.ones(1)).sum())(params), state, donate=True)
+
+    for is_copy in (False, True):
+        model = nn.Linear(1, 1, bias=False)
+        params, apply = gs.functional(model)
+        params, _ = step(copy.deepcopy(params) if is_copy else params, SGD.init(params), apply)
+        with refused("gs.assign_params") if is_copy else contextlib.nullcontext():
+            assert model(torch.ones(1)) == params["weight"]
+    assert len(graphs) == 2  # The second module has reused them.
 
 
 @pytest.mark.parametrize("in_place", [False, True])

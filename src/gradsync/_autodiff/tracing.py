@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from gradsync._autodiff.interrupts import repair_if_interrupted
 
@@ -24,6 +25,8 @@ class _Tracing(threading.local):
         """A transform's compiled function is being called, so any Python that runs is being traced."""
         self.is_trial = False
         """An eager run is standing in for the compiled one."""
+        self.modules: list[Any] = []
+        """The modules that the latest graph ran through `apply`. Dynamo repeats that side effect."""
         self.is_jitting = False
         """A function under `gs.jit` is being called. `mode` and `report` are that call's."""
         self.mode: str | None = None

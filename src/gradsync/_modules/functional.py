@@ -176,7 +176,7 @@ class _Caller:
         binding = self._binding
         if binding is None:
             raise UsageError("A copy of `apply` must run eagerly once before it is compiled.")
-        id(self._module)  # Dynamo then guards on it, so that another module gets that eager run too.
+        tracing.modules.append(self._module)
         tables = [(slot, slot.table(buffers)) for slot in binding.buffers]
         swaps = [(slot, slot.table(params)) for slot in binding.parameters] + tables
         before, derived = [slot.module.__dict__[slot.kind] for slot, _ in swaps], binding.derived()

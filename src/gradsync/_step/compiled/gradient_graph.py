@@ -1,7 +1,7 @@
 """From dynamo's graph of `fn` to a graph of its gradient."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,6 +28,7 @@ from gradsync._step.gradients.local import LeafSums
 from gradsync._step.losses.parse import PLAIN, UNKNOWN, Losses
 from gradsync._step.planning.plan import EVERY_KIND
 from gradsync._step.planning.weighting import needs_global_counts, passes_of
+from gradsync._step.state.applied import Applied
 from gradsync._torch.compiler import calls_function, calls_transform, number_as_tensor
 from gradsync._torch.host_calls import HostFunction, Recording, call_on_host, recording
 from gradsync._tree.scalars import Scalar, vector
@@ -96,7 +97,9 @@ class GradientGraph:
         self._call, self._piece, self._names = call, piece, names
         self._trial = outline = as_compiled(call, trial.forward)
         self.kinds, self.losses = outline.losses.kinds, self.losses_of(outline.losses)
-        self.tags, self.applied, self.can_pause = outline.tags, outline.applied, outline.can_pause
+        self.tags, self.can_pause = outline.tags, outline.can_pause
+        self.applied: dict[Hashable, Sequence[Applied]] = {}
+        """What a run means for its modules, by those. One graph serves all modules that are built alike."""
         self.has_own_collectives, self.has_user_collectives = False, outline.has_user_collectives
         self.host_functions: list[HostFunction] = []
         self.users: dict[int, set[str]] = {}

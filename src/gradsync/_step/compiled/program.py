@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._collectives import in_graph
 from gradsync._context import Setting
 from gradsync._errors import UsageError
+from gradsync._recent import keep_recent
 from gradsync._step.arguments.call import Call, Piece, split_result
 from gradsync._step.compiled import backend, nested
 from gradsync._step.compiled.entry import mark_losses, traced
@@ -257,8 +259,13 @@ class _Program:
             if attempt.graph is not None:  # It is the error of a graph that ran, such as a lack of memory.
                 raise
             raise _lack_of_memory(error) or _NoGraph() from error
+        finally:
+            modules, tracing.modules = tuple(map(weakref.ref, tracing.modules)), []
         graph = attempt.graph
         assert graph is not None
+        if (applied := graph.applied.get(modules)) is None:
+            applied = (trial or _run_trial(call, piece, state)).forward.applied if modules else ()
+            keep_recent(graph.applied, modules, applied, backend.VERSIONS)
         losses, new_state, aux = split_result(result, options)
         parsed = parse(losses, piece.weight)
         if graph.losses != GradientGraph.losses_of(parsed) or (
@@ -280,7 +287,7 @@ class _Program:
             graph.has_own_collectives,
             graph.has_user_collectives,
             gradients=gradients,
-            applied=graph.applied,
+            applied=applied,
             can_pause=graph.can_pause,
             totals=attempt.totals,
         )
