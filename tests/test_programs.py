@@ -151,6 +151,9 @@ def train(world, program, folder, steps):
 
     is_resumed = steps.start > 0
     model = gs.sync_batchnorm(Model(program, seed=int(is_resumed)))
+    if program.route == "tree":  # Frozen parameters are in no tree, so every start must load them itself.
+        frozen = {name: x for name, x in Model(program, seed=0).named_parameters() if not x.requires_grad}
+        model.load_state_dict(frozen, strict=False)
     model = gs.distribute(model) if program.is_distributed else model
     cls, hyper = getattr(torch.optim, program.optimizer), OPTIMIZERS[program.optimizer]
     opt, options = gs.optimizer(cls, **hyper), dict(program.options)
