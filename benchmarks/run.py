@@ -59,7 +59,7 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="row", help=f"from {', '.join(names)}")
     parser.add_argument("--device", default="cpu", help="cpu for gloo, cuda for NCCL")
     parser.add_argument("--seconds", type=float, default=20, help="how long to time each row")
-    parser.add_argument("--plain-gloo", action="store_true", help="use gloo just as the baselines do")
+    parser.add_argument("--plain-gloo", action="store_true", help="do without polling and SCHED_BATCH")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(names):
         parser.error(f"no such row: {', '.join(unknown)}")
