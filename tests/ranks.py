@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import socket
+import sys
 import time
 import traceback
 import warnings
@@ -49,6 +50,10 @@ def _serve(rank, pipe):
             return
         if dist.is_initialized():
             dist.destroy_process_group()
+        if "torch.distributed.tensor" in sys.modules:
+            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+            _clear_sharding_prop_cache()  # It would give the next job this one's meshes, which compare equal.
 
 
 class Pool:

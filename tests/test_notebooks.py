@@ -59,6 +59,6 @@ def test_it_is_committed_run_small_and_clean(path):
 
 
 def test_the_manual_lists_every_notebook():
-    listed = re.findall(r"`notebooks/(\w+\.ipynb)`", (ROOT / "docs" / "notebooks.md").read_text("utf-8"))
+    listed = re.findall(r"`notebooks/(\w+\.ipynb)`", (ROOT / "docs" / "examples.md").read_text("utf-8"))
     assert NOTEBOOKS
     assert set(listed) == {path.name for path in NOTEBOOKS}

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+import gradsync as gs
 from examples import resume
 from gradsync._guard.processes import has_ended
 from tests.jobs import ENV, run_all, torchrun
@@ -46,14 +47,14 @@ def hosts():
 def test_torchrun_on_two_hosts_agrees_with_one_process(hosts, tmp_path):
     def on_host(index):
         enter = ["ip", "netns", "exec", hosts[index], "env", "GLOO_SOCKET_IFNAME=cable"]
-        job = ["--nnodes=2", f"--node-rank={index}", resume.__file__, tmp_path / "two.pt", "--steps=12"]
+        job = ["--nnodes=2", f"--node-rank={index}", resume.__file__, tmp_path / "two", "--steps=12"]
         return enter + torchrun(*job, address=ADDRESSES[0], port=29500)
 
     first, second = run_all(on_host(0), on_host(1))
     assert "step 12" in first
     assert "step 12" not in second  # A world of one there would have reported too.
-    params = torch.load(tmp_path / "two.pt", weights_only=True)["params"]
-    torch.testing.assert_close(params, resume.train(tmp_path / "one.pt", 12)[0], rtol=1e-4, atol=1e-5)
+    params = gs.load(tmp_path / "two", None)[0]
+    torch.testing.assert_close(params, resume.train(tmp_path / "one", 12)[0], rtol=1e-4, atol=1e-5)
 
 
 CUT_OFF = """
