@@ -197,6 +197,7 @@ def synced_batchnorm(world):
         assert_close(gs.grad(fit, has_state=True, engine=engine)(params, state, share(x, world)), expected)
         assert_close(gs.grad(penalty, engine=engine)(params, share(x, world)), second)
 
+    gs.assign_params(ours, params, state)
     (ours(share(x, world)).square().mean((1, 2, 3)).sum() * world.size / len(x)).backward()
     gs.sync_grads(ours)
     assert_close({name: param.grad for name, param in ours.named_parameters()}, expected[0])
