@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import optree
+import torch
 from torch import Tensor
 
 from gradsync import _torch  # noqa: F401  (brings torch's registered classes into the namespace)
@@ -31,7 +32,8 @@ class Structure(NamedTuple):
     @property
     def paths(self) -> tuple[str, ...]:
         """Each leaf's dotted path. A tree that is one leaf has the path `""`."""
-        return _paths(self)
+        # Dynamo warns of each cached function that it traces.
+        return _paths.__wrapped__(self) if torch.compiler.is_dynamo_compiling() else _paths(self)
 
     def unflatten(self, leaves: Iterable[Any]) -> Tree:
         """The tree of this structure that holds `leaves`."""
