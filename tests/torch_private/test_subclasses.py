@@ -2,7 +2,7 @@
 
 import torch
 
-from gradsync._torch.modules import as_parameter
+from gradsync._torch.modules import flag_as_parameter
 from gradsync._torch.subclasses import (
     CAST,
     NO_TORCH_FUNCTION,
@@ -58,4 +58,4 @@ def test_a_tensor_without_memory_keeps_its_strides_and_is_no_inference_tensor():
     with torch.inference_mode():
         x = strided_without_memory(Empty, torch.empty(4, 3, device="meta").T[1:], torch.device("cpu"))
     assert (x.stride(), x.storage_offset(), x.is_inference()) == ((1, 3), 1, False)
-    assert isinstance(as_parameter(x), torch.nn.Parameter)
+    assert isinstance(flag_as_parameter(x), torch.nn.Parameter)

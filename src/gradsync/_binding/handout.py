@@ -146,9 +146,9 @@ class Handout:
                 self._taken.add(id(parameter))
                 refill(parameter, local_of(parameter).detach().clone())
 
-    def shared(self) -> Iterable[tuple[int, str]]:
-        """The address and the name of each parameter that still has a tree's values."""
-        return zip(self._live.values(), self._live, strict=True)
+    def names_by_address(self) -> dict[int, str]:
+        """The parameters that still have a tree's values."""
+        return {at: name for name, at in self._live.items()}
 
     def leave_behind(self, moves: Mapping[int, int]) -> None:
         """An optimizer has stepped the leaves at these addresses, and returned leaves at those."""
@@ -234,7 +234,7 @@ def leave_behind(old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
 
 def _check_stepped_once(leaves: Sequence[tuple[int, Tensor]], current: Sequence[Handout]) -> None:
     """Raise if the trees of two modules that share a parameter both step it."""
-    pairs = [pair for handout in current for pair in dict(handout.shared()).items()]
+    pairs = [pair for handout in current for pair in handout.names_by_address().items()]
     owners = collections.Counter(at for at, _ in pairs)
     shared, stepped = {at: name for at, name in pairs if owners[at] > 1}, dict(_stepped.keys())
     for at, _ in leaves:

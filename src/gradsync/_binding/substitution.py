@@ -32,6 +32,7 @@ from gradsync._torch.clones import clone_on_write
 from gradsync._torch.func import func_level, unwrapped
 from gradsync._torch.modules import PARAMETERS
 from gradsync._torch.transforms import OutsideTransforms
+from gradsync._tree.leaves import have_same_values
 
 _TWO_THREADS = (
     "Two threads are using one module through `apply` at once, so each would see the other's parameters. "
@@ -333,4 +334,4 @@ def _differs(now: Tensor | None, before: Tensor) -> bool:
         return now is None
     with OutsideTransforms():
         now, before = (x.to_dense() for x in unwrapped([now, before]))
-        return now.shape != before.shape or not bool(((now == before) | (now.isnan() & before.isnan())).all())
+        return not have_same_values(now, before)

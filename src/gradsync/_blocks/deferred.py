@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradsync._errors import UsageError
-from gradsync._torch.modules import as_parameter
+from gradsync._torch.modules import flag_as_parameter
 from gradsync._torch.subclasses import (
     CAST,
     NO_TORCH_FUNCTION,
@@ -129,7 +129,7 @@ class Deferred(Tensor):
 def deferred(name: str, like: Tensor, device: torch.device, fetch: Callable[[], Tensor]) -> Tensor:
     """The stand-in for the parameter called `name`."""
     memory = _Memory(name, fetch)
-    return as_parameter(Deferred(like, device, memory, memory.read))
+    return flag_as_parameter(Deferred(like, device, memory, memory.read))
 
 
 def is_unhooked(x: Tensor) -> bool:

@@ -95,9 +95,8 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn = self.__wrapped__
-        if tracing.is_jitting or tracing.is_active or is_nested():  # Whatever encloses the call decides.
-            return fn(*args, **kwargs)
-        if is_turned_off():
+        # An enclosing transform or gs.jit decides how this call runs.
+        if tracing.is_jitting or tracing.is_active or is_nested() or is_turned_off():
             return fn(*args, **kwargs)
         if self._donated and self._donated[-1] >= len(args):
             raise UsageError(

@@ -47,11 +47,12 @@ class ShardedParameter(DTensor):
                     return _set_data(*args)
                 if name in _RANDOM_FILLS:
                     return _fill_randomly(func, args, kwargs)
-                if name in _SLICING and args and isinstance(args[0], cls):
-                    _check_slice(
-                        args[0], args[0][args[1]] if name == "__setitem__" else func(*args, **kwargs)
-                    )
+                is_slicing = name in _SLICING and args and isinstance(args[0], cls)
+                if is_slicing and name == "__setitem__":
+                    _check_slice(args[0], args[0][args[1]])
                 result = func(*args, **kwargs)
+                if is_slicing and name != "__setitem__":
+                    _check_slice(args[0], result)
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" not in str(error):
                 raise

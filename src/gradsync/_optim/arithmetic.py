@@ -23,9 +23,10 @@ import torch
 from torch import Tensor, optim
 
 from gradsync._autodiff.tracing import tracing
-from gradsync._optim.precise import MASTER, is_current
+from gradsync._optim.precise import is_current
 from gradsync._optim.recipe import Leaf, Recipe, is_on
 from gradsync._optim.torch_state import checked_state
+from gradsync._tree.state_keys import MASTER
 
 _State: TypeAlias = dict[str, Tensor]
 _Hyper: TypeAlias = Mapping[str, Any]

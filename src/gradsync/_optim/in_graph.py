@@ -107,10 +107,10 @@ def stepped_inputs(module: fx.GraphModule) -> tuple[list[int], list[int]]:
     stepped, replaced = set(), set()
     for node in module.graph.find_nodes(op="call_function", target=_step):
         given = fx.node.map_arg(node.args[1], lambda x: x.meta["example_value"])
-        own = {x.untyped_storage() for x in tensors_in(given, given)}
-        stepped |= own | {x.untyped_storage() for x in flatten(given)[0] if isinstance(x, Tensor)}
+        stepped |= {x.untyped_storage() for x in flatten(given)[0] if isinstance(x, Tensor)}
         if results := node.meta["example_value"]:
-            replaced |= own - {x.untyped_storage() for x in results}
+            outside_modules = {x.untyped_storage() for x in tensors_in(given, given)}
+            replaced |= outside_modules - {x.untyped_storage() for x in results}
     inputs = list(enumerate(map(storage, module.graph.find_nodes(op="placeholder"))))
     in_place = stepped - replaced
     return [n for n, x in inputs if x in in_place], [n for n, x in inputs if x in replaced]

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from gradsync._optim.recipe import Leaf
 from gradsync._tree.scalars import is_free_to_read
-
-MASTER = "<master_weight>"
+from gradsync._tree.state_keys import MASTER
 
 _CPU_BATCH, _DEVICE_BATCH = 2**16, 2**24
 """The elements that are widened at once: few enough for a CPU's cache, and enough to fill a GPU's kernel."""

@@ -10,10 +10,10 @@ from torch.optim import Adafactor, Adagrad, Adam, AdamW
 
 from gradsync._errors import UsageError
 from gradsync._optim.arguments import argument_names
-from gradsync._optim.precise import MASTER
 from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.torch_optim import step_leaves
 from gradsync._optim.torch_state import place_counters, unstarted_leaves
+from gradsync._tree.state_keys import MASTER
 
 _FUSED_ON_GPUS = {Adam, AdamW, *([Adagrad] if torch.__version__ >= "2.13" else [])}
 """The classes that count steps on the host by default, and have a fused kernel that does not."""

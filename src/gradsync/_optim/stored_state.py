@@ -16,14 +16,11 @@ from torch import Tensor
 
 from gradsync._errors import UsageError, listing
 from gradsync._optim.extra_state import Entries, may_be_positional
-from gradsync._optim.precise import MASTER
 from gradsync._optim.recipe import Leaf
 from gradsync._tree.distributed import local_of
+from gradsync._tree.state_keys import EXTRA, MASTER, SIZE
 from gradsync._tree.structure import flatten
 
-EXTRA = "<optimizer>"
-"""The key of the extra state, beside the parameters' paths."""
-_SIZE = "<size>"
 _PLACEHOLDER = -1
 
 
@@ -60,16 +57,16 @@ def placeholders(cls: type, trial: Mapping[str, dict[str, Any]]) -> dict[str, di
             if isinstance(value, Tensor):
                 local_of(value).zero_()
     states = {EXTRA: {"class": cls.__name__}, **trial}
-    return {key: state | {_SIZE: _PLACEHOLDER} for key, state in states.items()}
+    return {key: state | {SIZE: _PLACEHOLDER} for key, state in states.items()}
 
 
 def _sealed(state: dict[str, Any]) -> dict[str, Any]:
-    return state | {_SIZE: _size(state)}
+    return state | {SIZE: _size(state)}
 
 
 def _opened(cls: type, key: str, stored: dict[str, Any]) -> dict[str, Any]:
     state = dict(stored)
-    size = state.pop(_SIZE, None)  # A state from 0.2.0 or earlier has none.
+    size = state.pop(SIZE, None)  # A state from 0.2.0 or earlier has none.
     if size == _PLACEHOLDER:
         return {}
     if size is not None and size != _size(state):

@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 
 from gradsync._errors import UsageError, listing
 from gradsync._optim.extra_state import Entries, Key, Snapshot, is_learning_rate, not_portable
-from gradsync._optim.precise import MASTER, as_float32
+from gradsync._optim.precise import as_float32
 from gradsync._optim.recipe import Leaf, Recipe, build
 from gradsync._optim.torch_state import check_shape, fitted, foreign_state, laid_out_as_param
 from gradsync._torch.autograd import write_counts
+from gradsync._tree.state_keys import MASTER
 from gradsync._tree.structure import Tree, map_tensors
 
 Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]

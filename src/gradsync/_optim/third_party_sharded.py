@@ -20,6 +20,7 @@ import optree
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.generators import keeping_generators
 from gradsync._collectives.shards import gather_tree
 from gradsync._errors import UsageError
 from gradsync._optim import sharded, third_party
@@ -28,6 +29,7 @@ from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.third_party import Action
 from gradsync._torch.elementwise import NotElementwise, only_elementwise
 from gradsync._tree.distributed import placement_of, sharding_of
+from gradsync._tree.leaves import have_same_values
 from gradsync._tree.structure import flatten
 
 Route: TypeAlias = Callable[[Action, Recipe, Sequence[Leaf], Entries | None, bool], Entries]
@@ -65,11 +67,10 @@ def together(
 @contextlib.contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
     """Put back the generators of torch, Python and NumPy, so that a trial leaves no trace."""
-    devices = [] if device.type in ("cpu", "meta") else [device]
     numpy: Any = sys.modules.get("numpy.random")
     python_state, numpy_state = random.getstate(), numpy and numpy.get_state()
     try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
+        with keeping_generators(device):
             yield
     finally:
         random.setstate(python_state)
@@ -193,7 +194,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def _is_same_value(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+        return have_same_values(one, other)
     if isinstance(one, int | float | str):
         return repr(one) == repr(other)
     return type(one) is type(other)

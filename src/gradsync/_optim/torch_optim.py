@@ -11,6 +11,7 @@ from gradsync._optim import adam, precise
 from gradsync._optim.recipe import Leaf, Recipe, build
 from gradsync._optim.torch_state import laid_out_as_param, place_counters
 from gradsync._torch.foreach import copy_each
+from gradsync._tree.state_keys import MASTER
 
 
 def step_leaves(
@@ -23,9 +24,9 @@ def step_leaves(
     if not donate:
         _copy(leaves)
     step_in_place = adam.step_in_place if recipe.cls in (Adam, AdamW) else _step_instance
-    if full := [leaf for leaf in leaves if precise.MASTER not in leaf.state]:
+    if full := [leaf for leaf in leaves if MASTER not in leaf.state]:
         step_in_place(recipe, full, found_inf)
-    for batch in precise.batches([leaf for leaf in leaves if precise.MASTER in leaf.state]):
+    for batch in precise.batches([leaf for leaf in leaves if MASTER in leaf.state]):
         with precise.as_float32(batch) as wide:
             step_in_place(_fused_by_default(recipe, wide), wide, found_inf)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, optim
 
 from gradsync._errors import UsageError, listing
-from gradsync._optim.precise import MASTER
 from gradsync._optim.recipe import Leaf, Recipe, is_on
 from gradsync._tree.distributed import is_distributed, like, local_of
 from gradsync._tree.leaves import Spec
+from gradsync._tree.state_keys import MASTER
 
 _ADAM = {"step": None, "exp_avg": None, "exp_avg_sq": None}
 _ENTRIES: dict[type, dict[str, str | None]] = {

@@ -19,20 +19,21 @@ import torch
 from torch import Tensor, nn
 
 from gradsync._errors import UsageError, listing
-from gradsync._saving.parts import SIZE, Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
+from gradsync._saving.parts import Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
 from gradsync._saving.placing import Examples, fill_module_tensor, read_into, read_new
 from gradsync._saving.stored import Stored, StoredContainer, StoredTensor, StoredValue, builder_of, walk
 from gradsync._torch.modules import named_tensors
 from gradsync._tree.distributed import local_of
-from gradsync._tree.leaves import Spec
+from gradsync._tree.leaves import Spec, have_same_values
 from gradsync._tree.replacing import replace_tensors
+from gradsync._tree.state_keys import EXTRA, MASTER, SIZE, SIZES
 from gradsync._tree.structure import Tree
 from gradsync._tree.unfilled import is_unfilled
 
 Load: TypeAlias = Callable[[], Any]
 """Reads one place, and returns what the result has there."""
 
-_OPTIONAL = ("<optimizer>", "<master_weight>", "<sizes>")
+_OPTIONAL = (EXTRA, MASTER, SIZES)
 
 
 def match(saved: Stored, like: Tree, where: str, strict: bool, donate: bool) -> Load:
@@ -143,7 +144,7 @@ class _Matcher:
         if first is stored:
             return
         one, other = (local_of(read_new(Spec.of(own), x)) for x in (first, stored))
-        if not ((one == other) | (one.isnan() & other.isnan())).all():
+        if not have_same_values(one, other):
             raise UsageError(
                 f"{name_entry(first_path)} and {name_entry(path)} are tied in `like`, but the save has "
                 "different values for them. Build the model without that tie."

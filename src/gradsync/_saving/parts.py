@@ -17,8 +17,6 @@ from gradsync._tree.structure import NAMESPACE, Structure
 
 Path: TypeAlias = tuple[Any, ...]
 """The keys that lead from the root of a tree to a node."""
-SIZE = "<size>"
-"""The key that marks the state of an optimizer class from outside torch, which may hold anything."""
 
 
 class Parts(NamedTuple):

@@ -28,12 +28,13 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from gradsync._collectives.broadcast import leaf_fingerprint
 from gradsync._errors import UsageError
 from gradsync._saving.folder import INDEX, sync_folder
-from gradsync._saving.parts import SIZE, Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
+from gradsync._saving.parts import Path, dotted, is_dense, is_stateful, name_entry, parts_of, state_of
 from gradsync._saving.read_checkpoint import OUTLINE, VERSION, read_index
 from gradsync._saving.stored import kind_of
 from gradsync._saving.values import encode
 from gradsync._tree.distributed import is_distributed, local_of, placement_of, sharding_of
 from gradsync._tree.leaves import Spec
+from gradsync._tree.state_keys import SIZE
 from gradsync._tree.structure import Tree
 from gradsync._tree.unfilled import check_filled
 

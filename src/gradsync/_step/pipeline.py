@@ -71,7 +71,8 @@ def run_call(
                 channel.failures += 1  # The peers learn of it in the next exchange.
             raise
 
-    for tag in result.missing_tags:
+    if result.missing_tags:
+        tag = result.missing_tags[0]
         raise UsageError(
             f"stop names the tag {tag!r}, which fn has not produced on any rank, so nothing was stopped. "
             f"Mark the tensor with `x = gs.tag(x, name)`.{did_you_mean(tag, call.cache.tags)}"

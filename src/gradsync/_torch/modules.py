@@ -58,7 +58,7 @@ def posing_as_parameters(tensors: Iterable[Any]) -> Iterator[None]:
             x.__dict__.pop("_is_param", None)
 
 
-def as_parameter(x: Tensor) -> Tensor:
+def flag_as_parameter(x: Tensor) -> Tensor:
     """`x`, which from now on passes `isinstance(x, nn.Parameter)`."""
     x.__dict__["_is_param"] = True
     return x

@@ -86,6 +86,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def have_same_values(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have one shape and equal elements, with NaN equal to NaN. This reads the host."""
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
 def name_leaf(path: str, what: str) -> str:
     """How a message refers to the leaf at `path` of the tree called `what`."""
     return f"{path!r} in {what}" if path else what

@@ -10,14 +10,13 @@ from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
 from gradsync._tree.distributed import local_of, map_local, placement_of
 from gradsync._tree.leaves import Spec, widened
+from gradsync._tree.state_keys import SIZES
 from gradsync.rules._from_gram import floats
 from gradsync.rules._shared import Shared
 
 Moment: TypeAlias = dict[str, Tensor]
 """A vector in parameter space, in single precision at least, placed like the parameters. A missing path
 stands for zeros."""
-
-_SIZES = "<sizes>"
 
 
 def live_rows(part: Shared) -> dict[str, Moment] | None:
@@ -36,14 +35,14 @@ def live_rows(part: Shared) -> dict[str, Moment] | None:
 def sizes_of(moments: Mapping[str, Moment], part: Shared) -> dict[str, Any]:
     """What the state keeps for `check_loaded`: the number of tensors in each moment that lacks some leaf."""
     sizes = {name: len(moment) for name, moment in moments.items() if 0 < len(moment) < part.size}
-    return {_SIZES: sizes} if sizes else {}
+    return {SIZES: sizes} if sizes else {}
 
 
 def check_loaded(moments: Mapping[str, Moment], state: Mapping[str, Any]) -> None:
     """Raise if a moment has lost tensors, which `init` cannot make without the parameters."""
     for name, count in state.get("counts", {}).items():
         found = len(moments.get(name, {}))
-        if count and found < state.get(_SIZES, {}).get(name, 1):
+        if count and found < state.get(SIZES, {}).get(name, 1):
             raise UsageError(
                 f"The rule's state has taken {count} steps for {name!r}, but holds "
                 f"{'too few tensors' if found else 'no tensor'} for it. `torch.distributed.checkpoint.load` "

@@ -91,9 +91,8 @@ class Accumulation:
 
         wanted = [inputs[index] for members in buckets.values() for index in members]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                keeping_grads(inputs)
-            )  # A pass inside fn, or a short pass, may have set some.
+            # A pass inside fn, or a short pass, may have set a `.grad`.
+            stack.enter_context(keeping_grads(inputs))
             kept = stack.enter_context(through_gates(roots, wanted)).values()
             # A Function may hide parameters, so it runs even if none lies behind it in the graph.
             targets: list[Any] = [
@@ -101,9 +100,8 @@ class Accumulation:
                 *anchors,
                 *(GradientEdge(f, 0) for f in graph.functions),
             ]
-            if (
-                graph.has_reentrant_checkpoint
-            ):  # It refuses a pass that has targets, so this reaches every leaf.
+            if graph.has_reentrant_checkpoint:
+                # Such a checkpoint refuses a pass that has targets, so this one reaches every leaf.
                 stack.enter_context(keeping_grads(graph.leaves()))
                 retain = retain or graph.has_older_nodes()
             elif len(buckets) > 1:

@@ -33,9 +33,8 @@ from gradsync._torch.func import func_level, without_dead_wrappers
 from gradsync._tree.distributed import addresses
 from gradsync._tree.signature import Signature
 
-_MOST_TRIALS = (
-    8  # A function whose graph is always new, such as an adaptive solver, must not always be tried.
-)
+_MOST_TRIALS = 8
+"""A function whose graph is always new, such as an adaptive solver, must not always be tried."""
 
 
 class Task(NamedTuple):

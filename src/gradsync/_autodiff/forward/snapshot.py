@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsync._torch.autograd import bypassing_modes, write_counts
+from gradsync._torch.autograd import bypassing_modes, write_count
 
 _MOST_OBJECTS = 200_000
 _CONSTANTS = (
@@ -78,8 +78,8 @@ class Snapshot:
         """Save `item` itself, and return what it holds."""
         kind, package = type(item).__name__, _package(type(item))
         if isinstance(item, Tensor):  # A trial refuses every write, so there is nothing to restore.
-            count = _write_count(item)
-            self._saved.append(("a tensor", lambda: _write_count(item) == count, lambda: None))
+            count = _unobserved_write_count(item)
+            self._saved.append(("a tensor", lambda: _unobserved_write_count(item) == count, lambda: None))
         elif isinstance(item, type):
             names = [name for name in vars(item) if not name.startswith("_abc")]
             return [*item.__bases__, *self._attributes(item, names)]
@@ -105,7 +105,7 @@ class Snapshot:
             self._save_state("a generator", lambda: bits.state, functools.partial(setattr, bits, "state"))
         elif isinstance(item, Iterator):
             self.obstacle = f"fn can reach a {kind}, which is an iterator"
-        elif isinstance(item, nn.Module) or kind in _RECORDS or self._is_users(type(item)):
+        elif isinstance(item, nn.Module) or kind in _RECORDS or self._may_restore(type(item)):
             self._packages.add(package)
             attributes = self._save_contents(f"a {kind}'s attributes", getattr(item, "__dict__", {}))
             if hasattr(item, "__dict__"):
@@ -117,7 +117,7 @@ class Snapshot:
             self.obstacle = f"fn can reach a {kind}, which may have state of its own"
         return ()
 
-    def _is_users(self, kind: type) -> bool:
+    def _may_restore(self, kind: type) -> bool:
         package = _package(kind)
         is_library = package in ("torch", "gradsync", "numpy") or package in sys.stdlib_module_names
         return (package in self._packages and not is_library) or _is_users_code(kind)
@@ -207,9 +207,9 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)))
 
 
-def _write_count(tensor: Tensor) -> int:
+def _unobserved_write_count(tensor: Tensor) -> int:
     with bypassing_modes():
-        return write_counts([tensor])[0]
+        return write_count(tensor)
 
 
 def _setter_of(generator: torch.Generator) -> Callable[[list[int]], object]:

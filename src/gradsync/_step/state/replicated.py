@@ -50,10 +50,8 @@ class Replicated:
         self._state, self._has_state, self._modules, self._rules = state, has_state, modules, rules
         self._frozen: dict[str, Tensor] = {}
         """The parameters that are equal, by label."""
-        if len(modules.parameters) > len(inputs) or not set(map(id, inputs)).issuperset(
-            map(id, modules.parameters)
-        ):
-            own = set(map(id, inputs))
+        own = set(map(id, inputs))
+        if not own.issuperset(map(id, modules.parameters)):
             others = [{n: x for n, x in m.parameters.items() if id(x) not in own} for m in modules.passed]
             labels, tensors = _labels(self._names(others), ()), _values(others)
             pairs = zip(labels.items(), tensors, strict=True)

@@ -1,0 +1,10 @@
+"""The keys that optimizers and rules add to their state. They are part of the stored format."""
+
+MASTER = "<master_weight>"
+"""A 16-bit parameter's float32 value."""
+EXTRA = "<optimizer>"
+"""What a class from outside torch keeps beside the states of its parameters."""
+SIZE = "<size>"
+"""How many values such a class has stored in one entry. That entry may hold anything."""
+SIZES = "<sizes>"
+"""How many tensors each of a rule's moments holds."""
