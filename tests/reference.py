@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsync as gs
 from gradsync._step.compiled import backend
+from gradsync._step.inlined import program
 from gradsync._step.planning import cache
 from gradsync._wire import buffer_layout
 
@@ -68,13 +69,19 @@ def without_inductor():
         yield made
 
 
+def forget_plans():
+    """Have the next call of each transform make its plans and graphs anew."""
+    cache._cache.cache_clear()
+    program._program.cache_clear()
+
+
 @contextlib.contextmanager
 def small_buckets():
     """Give nearly every leaf a bucket of its own, in the plans that are made inside."""
-    cache._cache.cache_clear()
+    forget_plans()
     with mock.patch.object(buffer_layout, "_MIN_BUCKET_BYTES", 0):
         yield
-    cache._cache.cache_clear()
+    forget_plans()
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def test_a_step_on_ranks_equals_torch_and_keeps_its_guards(ranks):
                 returned, state, _ = step(mine, state, gs.shard(batch), 1 / (1 + number))
                 counts.append(len(graphs))
             assert returned is mine
-            assert counts == ([2, 2, 3, 3, 3] if world.rank else [2] * 5)
+            assert counts == ([1, 1, 2, 2, 2] if world.rank else [1] * 5)
             assert step.explain().eager == {}
             result = copy.deepcopy(mine.state_dict())
             mine[0].bias.data += world.rank
@@ -79,7 +79,7 @@ def test_rates_weights_and_loss_scales_compile_nothing_new(graphs):
         ours, theirs = step(*ours[:3], *rest), train(*theirs[:3], *rest)
         assert_exact((ours[:2], ours[2].value, earlier[:2]), (theirs[:2], theirs[2].value, kept))
         assert_exact(ours[3].nan_to_num(), theirs[3].nan_to_num())
-    assert (len(graphs), step.explain().graphs, step.explain().eager) == (2, 2, {})
+    assert (len(graphs), step.explain().graphs, step.explain().eager) == (1, 1, {})
 
 
 def test_floats_that_a_graph_computes_and_a_branch_on_a_value(graphs):
@@ -136,7 +136,7 @@ def test_a_module_that_its_tree_has_left_behind_becomes_stale(graphs):
         twin(x).sin().mean().backward()
         opt.step()
     assert_exact(params | buffers, dict(twin.state_dict()))
-    assert len(graphs) == 2
+    assert len(graphs) == 1
     for tensor in (model[0].weight, model[1].running_mean):
         with refused("gs.assign_params"):
             tensor + 1
@@ -153,7 +153,7 @@ def test_a_module_follows_a_tree_that_is_stepped_in_its_memory_only(graphs):
         params, _ = step(copy.deepcopy(params) if is_copy else params, SGD.init(params), apply)
         with refused("gs.assign_params") if is_copy else contextlib.nullcontext():
             assert model(torch.ones(1)) == params["weight"]
-    assert len(graphs) == 2  # The second module has reused them.
+    assert len(graphs) == 1  # The second module has reused it.
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -308,7 +308,7 @@ def test_inductor_takes_a_rate_as_an_input():
     for rate in (1.0, 0.5, 0.0):
         ours, theirs = step(*ours, x, rate), train(*theirs, x, rate)
         assert_exact(ours, theirs)
-    assert step.explain().graphs == 2
+    assert step.explain().graphs == 1
 
 
 def test_inductor_follows_a_float_that_an_operator_takes_as_a_constant():

@@ -10,8 +10,7 @@ from torch import nn
 
 import gradsync as gs
 from gradsync._step.compiled import program as compiled
-from gradsync._step.planning import cache
-from tests.reference import assert_exact, assert_same_bits, plain_grad, randn, refused
+from tests.reference import assert_exact, assert_same_bits, forget_plans, plain_grad, randn, refused
 from tests.values.test_mean import NESTS, changed_later
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -393,7 +392,7 @@ def test_running_out_of_memory_is_reported_as_it_is(monkeypatch, when):
         return lambda *inputs: reach("later run" if "first run" in events else "first run") or graph(*inputs)
 
     monkeypatch.setattr("gradsync._step.compiled.backend.compile_graph", backend)
-    cache._cache.cache_clear()
+    forget_plans()
     step = gs.grad(lambda w: w.sin().sum(), compile=True)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         [step(torch.ones(2)) for _ in range(2)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradsync._autodiff.interrupts import repair_if_interrupted
+from gradsync._torch.compiler import run_while_tracing
 
 
 @dataclasses.dataclass
@@ -21,23 +22,38 @@ class _Tracing(threading.local):
     """Not a ContextVar, which the compiler cannot read."""
 
     def __init__(self) -> None:
-        self.is_active = False
-        """A transform's compiled function is being called, so any Python that runs is being traced."""
+        self.in_loss = False
+        self.in_whole_function = False
         self.is_trial = False
         """An eager run is standing in for the compiled one."""
-        self.modules: list[Any] = []
-        """The modules that the latest graph ran through `apply`. Dynamo repeats that side effect."""
+        self.applied: list[Any] = []
+        """The `identity` of each `apply` that the latest graph called. Dynamo repeats that side effect."""
+        self.differentiated: list[Any] = []
+        """Likewise, the modules that the graph's transforms were given as their parameters."""
         self.is_jitting = False
         """A function under `gs.jit` is being called. `mode` and `report` are that call's."""
         self.mode: str | None = None
         self.report = Report()
+
+    @property
+    def is_active(self) -> bool:
+        """Whether any Python that runs is being traced as part of a loss."""
+        return _flag("in_loss")
+
+    @property
+    def is_inlining(self) -> bool:
+        """Whether a transform that is called now becomes part of its caller's graph."""
+        return _flag("in_whole_function")
 
     def is_between_transforms(self) -> bool:
         """Whether what dynamo traces now is the code of a function under `gs.jit`, and not a loss."""
         return self.is_jitting and not self.is_active
 
     def active(self) -> contextlib.AbstractContextManager[None]:
-        return self._set("is_active")
+        return self._set("in_loss")
+
+    def inlining(self) -> contextlib.AbstractContextManager[None]:
+        return self._set("in_whole_function")
 
     def trial(self) -> contextlib.AbstractContextManager[None]:
         return self._set("is_trial")
@@ -61,3 +77,10 @@ class _Tracing(threading.local):
 
 
 tracing = _Tracing()
+
+
+@run_while_tracing
+def _flag(name: str) -> bool:
+    """These flags change in the middle of a trace, so no guard could hold them."""
+    flag: bool = getattr(tracing, name)
+    return flag

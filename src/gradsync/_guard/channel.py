@@ -85,10 +85,6 @@ class Channel:
         """`device`, or this rank's GPU if the group serves nothing else, as NCCL alone does."""
         return self._transport.wire_device(device)
 
-    @property
-    def has_open_exchange(self) -> bool:
-        return self._open is not None
-
     def is_user_collective(self, group_name: str) -> bool:
         """Whether a collective that is starting on the group of this name is on ours, and not gradsync's."""
         group = self._transport.group()
@@ -247,6 +243,13 @@ class Channel:
                 error = self.peers.report_error(self.calls, sys.exc_info()[1])
         self._close_exchange()
         return error
+
+    def fail(self, error: BaseException, is_sending: bool) -> None:
+        """A call has ended in `error` on this rank. If it `is_sending`, the open exchange is its own."""
+        if is_sending and self._open is not None:
+            self.abandon()
+        elif not isinstance(error, MismatchError | ReplicaError):
+            self.failures += 1  # The peers learn of it in the next exchange.
 
     def check_pending(self) -> None:
         """Wait for the device until all late checks have been made."""

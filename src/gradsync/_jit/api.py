@@ -20,21 +20,26 @@ from typing import Any
 import torch
 from torch import fx
 
+from gradsync._autodiff.interrupts import run_with_repairs
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
-from gradsync._binding.handout import check_replaceable, leave_behind, take_back
 from gradsync._errors import UsageError
 from gradsync._jit.boundary import eager_parts, mark_boundaries
 from gradsync._jit.donation import keep_addresses, write_back
 from gradsync._jit.report import JitExplanation, report_of
-from gradsync._optim.in_graph import stepped_inputs
+from gradsync._optim.in_graph import find_steps
 from gradsync._step.compiled import backend
+from gradsync._step.compiled.handouts import HandoutUpdates
+from gradsync._step.inlined.program import CannotInline, program_of
+from gradsync._step.planning.cache import code_of
 from gradsync._torch.compiler import (
     graph_breaks,
     is_turned_off,
+    keep_float_outputs_varying,
     mode_options,
     never_compile,
     uses_cuda_graphs,
+    vary_local_floats,
 )
 
 
@@ -106,12 +111,26 @@ class Jitted:
         donated = [args[position] for position in self._donated]
         if self._has_cuda_graphs:
             keep_addresses(donated)
-        entry, report, breaks = _entry(self._mode), report_of(fn), graph_breaks()
-        with tracing.jitting(self._mode, report), backend.settings():
-            result = entry(fn, args, kwargs)
+        with tracing.jitting(self._mode, report_of(fn)):
+            result = run_with_repairs(lambda: self._call(args, kwargs))
+        return write_back(result, donated) if donated else result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mark_boundaries()
+        program, report = program_of(code_of(self.__wrapped__), find_steps), tracing.report
+        try:
+            return program.run(self.__wrapped__, args, kwargs)
+        except CannotInline as error:
+            obstacle = str(error)
+        breaks = graph_breaks()
+        with backend.settings():
+            result = _entry(self._mode)(self.__wrapped__, args, kwargs)
+        program.obstacle = obstacle
         if (now := graph_breaks()) != breaks:
             report.eager |= eager_parts(text for text in now if now[text] != breaks.get(text))
-        return write_back(result, donated) if donated else result
+        if not report.eager:
+            report.eager["the calls between its graphs"] = obstacle
+        return result
 
     def explain(self) -> JitExplanation:
         """Tell what the calls so far have compiled, and what they ran eagerly between the graphs.
@@ -135,7 +154,6 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -
 @functools.cache
 def _entry(mode: str | None) -> Callable[..., Any]:
     """Calls a function under dynamo, which keeps the graphs with that function's code."""
-    mark_boundaries()
     never_compile(_call, callees=False)
     return torch.compile(_call, backend=functools.partial(_backend, mode=mode))
 
@@ -144,19 +162,15 @@ def _backend(module: fx.GraphModule, inputs: list[Any], mode: str | None) -> Cal
     results = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
     if all(isinstance(x, torch.SymFloat | torch.SymInt | torch.SymBool | None) for x in results):
         return module.forward  # It only hands on numbers.
-    written, replaced = stepped_inputs(module)
+    vary_local_floats()
+    keep_float_outputs_varying(module)
+    updates = HandoutUpdates(module, inputs, find_steps(module))
     compiled = backend.build(module, inputs, mode, is_replicated=True, calls_python=True)
-    if not written and not replaced:
-        return compiled
-    elsewhere = [torch.empty(0)] * len(replaced)
-    loose = [place for place in replaced if isinstance(inputs[place], torch.nn.Parameter)]
 
     def run(*args: Any) -> Sequence[Any]:
-        take_back(args[place] for place in written)
-        check_replaceable(args[place] for place in loose)
+        updates.before(args)
         outputs = compiled(*args)
-        kept = [args[place] for place in written]  # They too leave a module behind, if they are copies.
-        leave_behind([*kept, *(args[place] for place in replaced)], kept + elsewhere)
+        updates.after(args)
         return outputs
 
     return run

@@ -28,11 +28,13 @@ def mark_boundaries() -> None:
     for name, function in _public_functions():
         never_compile(function, callees=name != "gs.Step.__call__")  # That one leaves dynamo by itself.
         if name not in _NODES:
-            never_inline(function, _ends_graph, f"<{name}>")
+            never_inline(function, functools.partial(_ends_graph, name in _COMPILING), f"<{name}>")
 
 
-def _ends_graph() -> bool:
+def _ends_graph(is_transform: bool) -> bool:
     """Dynamo asks this at each marked call. Where it has no graph yet, no backend will see its floats."""
+    if tracing.is_inlining:
+        return tracing.is_between_transforms() and not is_transform
     if ends := tracing.is_between_transforms() and torch.compiler.is_compiling():
         vary_local_floats()
     return ends

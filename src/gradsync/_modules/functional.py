@@ -90,6 +90,8 @@ class _Caller:
     def __init__(self, module: nn.Module, names: set[str], state_names: Collection[str] = ()) -> None:
         self._module, self._names, self._state_names = module, names, set(state_names)
         self._binding: Binding | None = Binding(module)
+        self._identity = torch.empty(0, device="cpu")
+        """An input that tells a graph which module it runs. One graph serves all that are built alike."""
 
     def __getstate__(self) -> tuple[dict[str, Any], list[str]]:
         changed = self._handout().changed(dict(self._module.named_parameters()))
@@ -176,7 +178,7 @@ class _Caller:
         binding = self._binding
         if binding is None:
             raise UsageError("A copy of `apply` must run eagerly once before it is compiled.")
-        tracing.modules.append(self._module)
+        tracing.applied.append(self._identity)
         tables = [(slot, slot.table(buffers)) for slot in binding.buffers]
         swaps = [(slot, slot.table(params)) for slot in binding.parameters] + tables
         before, derived = [slot.module.__dict__[slot.kind] for slot, _ in swaps], binding.derived()
@@ -243,6 +245,7 @@ class ApplyWithState(_Caller):
         if calls is not None:
             with bypassing_modes():
                 own = binding.own_buffers()
-                live = {name for name in call.changed_buffers() if not isinstance(own.get(name), Stale)}
+                changed = call.changed_buffers()
+                live = {name for name in changed if tracing.is_trial or not isinstance(own.get(name), Stale)}
             active_scopes()[0].state(ModuleCalls).changed_buffers.setdefault(self._module, set()).update(live)
         return output, read((slot, call.table(slot)) for slot in binding.buffers)

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
+from gradsync._step.compiled.handouts import Stepped
 from gradsync._torch.compiler import number_as_tensor, uses_cuda_graphs
 from gradsync._tree.structure import Tree, flatten, map_tensors
 from gradsync._tree.traced import MODULE, is_known, plain, refilled, tensors_in, thawed
@@ -97,13 +98,8 @@ def _step(recipe: dict[str, Any], params: Tree, grads: Tree, opt_state: Tree, do
 NODES = [_measure, _clip, _step]
 
 
-def stepped_inputs(module: fx.GraphModule) -> tuple[list[int], list[int]]:
-    """The positions of the graph's inputs that `opt.step` updates in place, and of those that it replaces."""
-
-    def storage(node: Any) -> Any:
-        value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-        return value.untyped_storage() if isinstance(value, Tensor) and not value.is_sparse else None
-
+def find_steps(module: fx.GraphModule) -> Stepped:
+    """The parameters that `opt.step` updates in place in a graph of dynamo's, and those that it replaces."""
     stepped, replaced = set(), set()
     for node in module.graph.find_nodes(op="call_function", target=_step):
         given = fx.node.map_arg(node.args[1], lambda x: x.meta["example_value"])
@@ -111,9 +107,7 @@ def stepped_inputs(module: fx.GraphModule) -> tuple[list[int], list[int]]:
         if results := node.meta["example_value"]:
             outside_modules = {x.untyped_storage() for x in tensors_in(given, given)}
             replaced |= outside_modules - {x.untyped_storage() for x in results}
-    inputs = list(enumerate(map(storage, module.graph.find_nodes(op="placeholder"))))
-    in_place = stepped - replaced
-    return [n for n, x in inputs if x in in_place], [n for n, x in inputs if x in replaced]
+    return Stepped(frozenset(stepped - replaced), frozenset(replaced))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradsync._autodiff.scope import is_differentiated
+from gradsync._autodiff.scope import is_differentiated, is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._binding.handout import leave_behind, take_back
 from gradsync._errors import UsageError
@@ -149,6 +149,10 @@ class Optimizer:
             return in_graph.step(self._as_values() | settings, params, grads, opt_state, donate)
         if tracing.is_active or is_differentiated():
             return pure_step(self, params, grads, opt_state, lr_scale=lr_scale, hyper=hyper, skip=skip)
+        if (
+            tracing.is_trial and not is_nested()
+        ):  # The graph has the step, and nothing is shown by its values.
+            return params, opt_state
         if tracing.is_jitting:
             tracing.report.eager.setdefault("opt.step", in_graph.UNTRACED)
         check_skip(skip)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
-from gradsync._errors import MismatchError, ReplicaError, UsageError, did_you_mean
+from gradsync._errors import UsageError, did_you_mean
 from gradsync._guard.channels import channel_of
 from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.arguments.options import Options, StepConfig
@@ -38,7 +38,7 @@ def run_call(
     """Run the transform. `last` is the shape of its previous result, if it has had one."""
     options = config.options
     _check_place(options)
-    if tracing.is_trial:
+    if tracing.is_trial and is_nested():
         check_compilable(config, [*args, *kwargs.values()])
     channel = channel_of(options.group) if options.sync else None
     gradients: SyncedGradients | LocalGradients | None = None
@@ -60,15 +60,8 @@ def run_call(
             result = gradients.finish()
             collectives.check_counts()
         except BaseException as error:
-            if (
-                channel is not None
-                and gradients is not None
-                and gradients.is_sending
-                and channel.has_open_exchange
-            ):
-                channel.abandon()
-            elif channel is not None and not isinstance(error, MismatchError | ReplicaError):
-                channel.failures += 1  # The peers learn of it in the next exchange.
+            if channel is not None:
+                channel.fail(error, is_sending=gradients is not None and gradients.is_sending)
             raise
 
     if result.missing_tags:
@@ -96,7 +89,7 @@ def _run_piece(
     collectives: UserCollectives,
 ) -> None:
     # An enclosing transform must see this one's graph, so a nested one is never compiled.
-    is_wanted = call.options.compile or tracing.is_jitting
+    is_wanted = (call.options.compile or tracing.is_jitting) and not tracing.is_trial
     run = run_compiled if is_wanted and not is_nested() else run_eagerly
     with run(call, piece, accumulator.state) as forward:
         call.loss_options.check(forward.losses.kinds)

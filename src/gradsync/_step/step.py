@@ -5,19 +5,24 @@ from typing import Any
 import torch
 
 from gradsync._autodiff.interrupts import run_with_repairs
+from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._jacobian.jacobian import Jacobian
 from gradsync._step.arguments.call import Call
 from gradsync._step.arguments.options import StepConfig
 from gradsync._step.compiled.nested import traced_call
+from gradsync._step.inlined.program import CannotInline, program_of
+from gradsync._step.inlined.traced import inlined_call, obstacle_in
+from gradsync._step.inlined.trial import obstacle_among, try_transform
 from gradsync._step.losses.accumulator import Result
 from gradsync._step.losses.parse import LONE, ResultShape, rebuild
-from gradsync._step.pipeline import run_call
+from gradsync._step.pipeline import Finished, run_call
+from gradsync._step.planning.cache import code_of
 from gradsync._step.planning.plan import TOTAL
 from gradsync._step.reports.explain import Explanation, explain
-from gradsync._step.state.applied import tell_modules
-from gradsync._torch.compiler import outside_dynamo
+from gradsync._step.state.applied import leave_state_behind, note_gradients
+from gradsync._torch.compiler import is_turned_off, outside_dynamo
 from gradsync._tree.structure import Tree
 
 
@@ -37,25 +42,59 @@ class Step:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.is_active:
             return traced_call(self._config, self._with_values, args, kwargs)
+        if tracing.is_inlining:
+            return self._returned(*inlined_call(self._config, args, kwargs))
         if tracing.is_jitting:
             return outside_dynamo()(run_with_repairs, lambda: self._call(args, kwargs))
         return run_with_repairs(lambda: self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options = self._config.options
-        call, accumulator, result, shape = run_call(self._config, args, kwargs, self._last_shape)
-        self._last_shape = shape
-        tell_modules(accumulator.applied, call.originals, options.has_state)
-        extras = []
+        fn, options, _ = self._config
+        if not (options.compile or tracing.is_jitting or tracing.is_trial) or is_nested() or is_turned_off():
+            return self._run(args, kwargs)
+        if tracing.is_trial:
+            return self._result(try_transform(self._config, args, kwargs))
+        program, obstacle = None, obstacle_in(options) or obstacle_among(args, kwargs)
+        if obstacle is None:
+            program = program_of((code_of(fn), options.cache_key))
+            try:
+                return program.run(self, args, kwargs)
+            except CannotInline as error:
+                obstacle = str(error)
+        result = self._run(args, kwargs)
+        if program is not None:
+            program.obstacle = obstacle
+        if tracing.is_jitting and repr(self) not in tracing.report.eager:
+            tracing.report.eager[f"{self!r}, but for its passes"] = obstacle
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call as the host directs it."""
+        finished = call, accumulator, _, self._last_shape = run_call(
+            self._config, args, kwargs, self._last_shape
+        )
+        note_gradients(accumulator.applied, call.originals)
+        if call.options.has_state:
+            leave_state_behind(accumulator.applied)
+        return self._result(finished)
+
+    def _result(self, finished: Finished) -> Any:
+        call, accumulator, result, shape = finished
+        values = rebuild(shape.structure, result.values) if self._with_values else None
+        aux = accumulator.aux if call.batches else accumulator.aux[0]
+        grads = _gradients(result, call) if call.options.differentiates else None
+        return self._returned(values, result.state, aux, grads)
+
+    def _returned(self, values: Tree, state: Tree, aux: Tree, grads: Tree) -> Any:
+        options, extras = self._config.options, []
         if options.has_state:
-            extras.append(result.state)
+            extras.append(state)
         if options.has_aux:
-            extras.append(accumulator.aux if call.batches else accumulator.aux[0])
+            extras.append(aux)
         if not self._with_values:
-            return (_gradients(result, call), *extras) if extras else _gradients(result, call)
-        losses = rebuild(shape.structure, result.values)
-        value = (losses, *extras) if extras else losses
-        return (value, _gradients(result, call)) if options.differentiates else value
+            return (grads, *extras) if extras else grads
+        value = (values, *extras) if extras else values
+        return (value, grads) if options.differentiates else value
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Tell what a call with these arguments would do. It runs `fn` on this rank, and no collective.

@@ -5,14 +5,16 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+_T = TypeVar("_T")
 _LOCAL = re.compile(r"L(\[[^]]*]|\.__closure__|\.cell_contents)+")  # No attribute leads to it.
-_FEW_INPUTS = 100  # A C++ wrapper is one function, which for a large model takes long to build.
+_WEIGHT = re.compile(r"\._config\b.*\.(weights|scale)\b")  # It is a transform's weight or loss scale.
+_FEW_INPUTS = 256  # A C++ wrapper is one function, which for a large model takes long to build.
 
 
 _PIECEWISE_LINEAR = [
@@ -108,10 +110,11 @@ def is_turned_off() -> bool:
     return bool(is_disabled or eval_frame._stance.stance == "force_eager")
 
 
-def vary_local_floats() -> None:
+def vary_local_floats(restarts: bool = True) -> None:
     """While dynamo traces: have it start again if it has made constants of floats in arguments or variables.
 
-    By itself it would compile for the first value, and again once that has changed.
+    By itself it would compile for the first value, and again once that has changed. A caller that ends this
+    trace anyway needs no `restarts`.
     """
     from torch._dynamo.exc import TensorifyScalarRestartAnalysis
     from torch._dynamo.pgo import auto_dynamic, get_code_state
@@ -124,11 +127,11 @@ def vary_local_floats() -> None:
         for key, state in get_code_state().items()
         if (key.name, key.firstlineno) == (code.co_name, code.co_firstlineno)
         for source, entry in state.automatic_dynamic.items()
-        if type(entry.scalar) is float and _LOCAL.fullmatch(source)
+        if type(entry.scalar) is float and (_LOCAL.fullmatch(source) or _WEIGHT.search(source))
     ]
     for entry in constants:
         entry.scalar = auto_dynamic
-    if constants:
+    if constants and restarts:
         tracer.speculation_log.clear()  # The next trace takes other steps.
         raise TensorifyScalarRestartAnalysis
 
@@ -146,6 +149,15 @@ def number_as_tensor(number: Any) -> Tensor:
     """A number, which may vary from call to call, as a 0-d tensor. The compiler follows a product."""
     tensor: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * number
     return tensor
+
+
+def run_while_tracing(function: _T) -> _T:
+    """Dynamo calls `function` as it traces, and keeps the result with no guard.
+
+    It is `torch.compiler.assume_constant_result`, which would import the compiler.
+    """
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
 
 
 def never_compile(function: Any, callees: bool) -> None:

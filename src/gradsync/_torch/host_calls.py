@@ -31,23 +31,34 @@ running: ContextVar[tuple[Sequence[HostFunction], Any]] = ContextVar("running")
 
 
 def call_on_host(
-    function: HostFunction, tensors: Sequence[Tensor], like: Sequence[Tensor], any_rows: bool = False
+    function: HostFunction,
+    tensors: Sequence[Tensor],
+    like: Sequence[Tensor],
+    any_rows: bool = False,
+    are_new: bool = False,
 ) -> list[Tensor]:
-    """What `function` will return for `tensors`: tensors `like` these, with more rows if `any_rows`."""
+    """What `function` will return for `tensors`: tensors `like` these, with more rows if `any_rows`.
+
+    They are copied, unless they `are_new`: in memory that nothing else holds, from its start.
+    """
     calls = recording.get() or Recording()  # Dynamo's own run is only for the shapes.
     calls.functions.append(function)
     blanks = [x.new_empty(()).expand(x.shape) for x in like]
     number = len(calls.functions) - 1
-    *results, calls.token = torch.ops.gradsync.host_call(calls.token, list(tensors), blanks, number, any_rows)
+    *results, calls.token = torch.ops.gradsync.host_call(
+        calls.token, list(tensors), blanks, number, any_rows, are_new
+    )
     return list(results)
 
 
 def _run(
-    token: Tensor, tensors: list[Tensor], like: list[Tensor], number: int, any_rows: bool
+    token: Tensor, tensors: list[Tensor], like: list[Tensor], number: int, any_rows: bool, are_new: bool
 ) -> list[Tensor]:
     functions, context = running.get()
     with torch.no_grad():
-        results = functions[number](context, [x.detach() for x in tensors])
+        results = functions[number](context, [x.detach() if x.requires_grad else x for x in tensors])
+        if are_new:
+            return [*map(Tensor.contiguous, results), token.clone()]
         # The graph takes each result to own its memory, and to have the promised layout.
         own = [
             x.new_empty((len(found), *x.shape[1:]) if any_rows else x.shape).copy_(found)
@@ -57,7 +68,7 @@ def _run(
 
 
 def _fake(
-    token: Tensor, tensors: list[Tensor], like: list[Tensor], number: int, any_rows: bool
+    token: Tensor, tensors: list[Tensor], like: list[Tensor], number: int, any_rows: bool, are_new: bool
 ) -> list[Tensor]:
     def rows(x: Tensor) -> Any:  # The compiler must know whether a size can be 0 or 1.
         return torch.library.get_ctx().new_dynamic_size(min=2 if x.shape[0] >= 2 else int(x.shape[0]))
@@ -68,7 +79,8 @@ def _fake(
 
 _library = torch.library.Library("gradsync", "FRAGMENT")
 _library.define(
-    "host_call(Tensor token, Tensor[] tensors, Tensor[] like, int number, bool any_rows) -> Tensor[]",
+    "host_call(Tensor token, Tensor[] tensors, Tensor[] like, int number, bool any_rows, bool are_new)"
+    " -> Tensor[]",
     tags=[torch.Tag.cudagraph_unsafe],
 )
 _library.impl("host_call", _run, "CompositeExplicitAutograd")

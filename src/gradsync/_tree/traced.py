@@ -5,12 +5,12 @@ arguments, and `refilled` puts its results back into the containers that the cal
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import SymFloat, SymInt, Tensor, nn
 
-from gradsync._tree.structure import Tree, flatten
+from gradsync._tree.structure import Tree, flatten, join
 
 MODULE = "<module>"
 """In a plain tree, a module is a dict with this one key, which holds its trainable parameters."""
@@ -34,6 +34,29 @@ def plain(tree: Tree) -> Tree:
     if isinstance(tree, nn.Module):
         return {MODULE: {name: plain(x) for name, x in tree.named_parameters() if x.requires_grad}}
     return UNKNOWN
+
+
+def mapped(change: Callable[[Any], Any], tree: Tree) -> Tree:
+    """`tree` with `change` applied to all that is not a dict, a list or a tuple."""
+    kind: Any = type(tree)
+    if kind in (dict, OrderedDict):
+        return kind({key: mapped(change, x) for key, x in tree.items()})
+    if kind in (list, tuple):
+        return kind([mapped(change, x) for x in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return kind(*[mapped(change, x) for x in tree])
+    return change(tree)
+
+
+def leaves_by_path(tree: Tree, path: str = "") -> dict[str, Any]:
+    """The leaves of a plain tree, in the order of `mapped`. A module stands for its parameters."""
+    if isinstance(tree, dict):
+        items = tree[MODULE].items() if MODULE in tree else tree.items()
+    elif isinstance(tree, list | tuple):
+        items = enumerate(tree)
+    else:
+        return {path: tree}
+    return {at: leaf for key, x in items for at, leaf in leaves_by_path(x, join(path, key)).items()}
 
 
 def thawed(tree: Tree) -> Tree:

@@ -6,6 +6,7 @@ See [Note: the gradient buffer] in `buffer_layout.py`.
 import functools
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from gradsync._torch.foreach import add_each
@@ -50,6 +51,16 @@ class GradBuffer:
             slots = dict(zip(inputs, self._filled[number][1], strict=True))
             leaves = [grad.to(self.layout.wire.device) for grad in grads.values()]
             add_each([slots[index] for index in grads], layout.encode(leaves), factor)
+
+    def fill(self, row: str, packed: Tensor, factor: Scalar) -> None:
+        """Make `factor * packed` a whole row, which has no slots then. `packed` is in the buffer's order."""
+        memory = torch.mul(packed, factor, out=self.flat[self.layout.row_spans[row][0]])
+        if isinstance(factor, Tensor):  # A batch that counts nothing adds nothing, even if it has a NaN.
+            memory.masked_fill_(factor == 0, 0)
+        elif not factor:
+            memory.zero_()
+        for number in self.layout.members[row]:
+            self._filled[number] = self.flat[self.layout.buckets[number].span], []
 
     def absorb(self, other: "GradBuffer", factor: Scalar = 1) -> None:
         """Move `factor * other` into this buffer, whose layout may differ but has all that `other` holds."""

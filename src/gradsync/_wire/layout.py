@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradsync._torch.foreach import copy_each, zero_each
-from gradsync._tree.leaves import Spec
+from gradsync._tree.leaves import Spec, memory_order
 
 _T = TypeVar("_T")
 _LARGE_LEAF = 2**15  # From this many elements on, a CPU spends more on a second pass than on a Python call.
@@ -65,6 +65,20 @@ class Layout:
                 view.zero_()
             else:
                 torch.mul(self.encode([leaf])[0], factor, out=view)
+
+    def packed(self, leaves: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """The contents of each slot as a vector. Unlike a write into views, the compiler makes this free."""
+        pairs = zip(self.encode(leaves), self._slots, strict=True)
+        return [x.permute(memory_order(strides)).reshape(-1).to(dtype) for x, (_, strides, _) in pairs]
+
+    def unpacked(self, flat: Tensor) -> list[Tensor]:
+        """`read(views(flat))`, in operators that the compiler follows at any offset in the storage."""
+        views = []
+        for shape, strides, start in self._slots:
+            order = memory_order(strides)
+            stored = flat[start : start + math.prod(shape)].view([shape[dim] for dim in order])
+            views.append(stored.permute([order.index(dim) for dim in range(len(shape))]))
+        return self.read(views)
 
     def read(self, views: list[Tensor]) -> list[Tensor]:
         """The leaves in `views`, uncopied where the dtype allows. Integers and bools come back as int64."""

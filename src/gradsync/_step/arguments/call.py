@@ -1,6 +1,7 @@
 """The arguments of one call of a transform, and the parts of `fn`'s result."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -21,6 +22,7 @@ from gradsync._guard.channels import channel_of
 from gradsync._recent import keep_recent
 from gradsync._step.arguments.distributed import gather_modules
 from gradsync._step.arguments.local import local_leaves
+from gradsync._step.arguments.loss_options import LossOptions
 from gradsync._step.arguments.modules import CallModules, modules_in
 from gradsync._step.arguments.options import Options, StepConfig
 from gradsync._step.losses.parse import Kinds
@@ -62,6 +64,9 @@ class Piece(NamedTuple):
     def weight(self) -> int:
         """What it counts for in a plain loss."""
         return 1 if self.rows is None else self.rows
+
+
+WHOLE_BATCH = Piece({}, None, None, True)
 
 
 class Call:
@@ -210,7 +215,7 @@ class Call:
 
     def pieces(self) -> Iterator[Piece]:
         if not self.batches:
-            yield Piece({}, None, None, True)
+            yield WHOLE_BATCH
             return
         # Only a sequence tells its length for sure. An iterator cannot be read ahead, as it may reuse memory.
         sources = [source_of(batches) for batches in self.batches.values()]
@@ -248,6 +253,22 @@ class Call:
         duplicate = copy.copy(self)
         duplicate._given = self._given | copy_batch(self._without(self._positions))
         return duplicate, piece._replace(arguments=copy_batch(piece.arguments))
+
+    def with_tensors(
+        self, inputs: list[Tensor], state: Tree, modules: Sequence[Any], by_loss: LossOptions, scale: Scalar
+    ) -> "Call":
+        """This call on the compiler's fake tensors. `modules` has each one's parameters and buffers."""
+        twin = copy.copy(self)
+        twin.inputs = twin.originals = inputs
+        twin.options, twin.scale = dataclasses.replace(self.options, loss_scale=scale), self.as_scalar(scale)
+        twin.loss_options, twin.bound, twin.state = by_loss, by_loss.bound_to(self.params), state
+        pairs = zip(self.modules.passed, modules, strict=True)
+        passed = [x._replace(parameters=tensors[0], buffers=tensors[1]) for x, tensors in pairs]
+        twin.modules = CallModules(passed, needs_substitution=False)
+        twin.replicated = Replicated(
+            state, self.options.has_state, twin.modules, inputs, self.options.state_rules
+        )
+        return twin
 
     def _without(self, positions: Sequence[int]) -> Arguments:
         return {key: x for key, x in self._given.items() if key not in positions}

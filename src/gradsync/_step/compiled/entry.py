@@ -1,12 +1,17 @@
 """The function that dynamo traces for a transform: `fn`, and a marker of its losses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from gradsync._autodiff import inner, tags
+from gradsync._autodiff.recompute import regions
+from gradsync._collectives import in_graph
 from gradsync._collectives.averaging import divisor
+from gradsync._step.compiled import nested
 from gradsync._tree.structure import Tree
+from gradsync._tree.traced import mapped
 from gradsync._values.mean import Mean, as_given
 
 
@@ -23,16 +28,21 @@ def traced(
     Dynamo allows that only for a tensor that the graph has made, and only if no output then requires grad.
     """
     if makes_leaves:
-        args, kwargs = _mapped(lambda x: x if x.requires_grad else x.detach(), (args, kwargs))
+        args, kwargs = mapped(made_in_graph, (args, kwargs))
     result = fn(*args, **kwargs)
     losses = _losses(result[0] if is_tuple else result, 1)
     marker = mark_losses(constants, [mean for mean, _ in losses], [count for _, count in losses])
-    return _mapped(lambda x: x.detach(), result) if makes_leaves else result, marker
+    return mapped(detached, result) if makes_leaves else result, marker
 
 
 def mark_losses(constants: list[Tensor], means: list[Tensor | None], counts: list[Any]) -> Tensor:
     """A call that stays in the FX graph, so that the backend can find the seeds and the losses."""
     return constants[0].sum()
+
+
+NODES: list[Any] = [mark_losses, tags.tag_in_graph, regions.begin_region, regions.end_region]
+NODES += [*inner.NODES, *in_graph.NODES, *nested.NODES]
+"""The calls in a loss that dynamo keeps as nodes."""
 
 
 def _losses(losses: Tree, count: Any) -> list[tuple[Tensor | None, Any]]:
@@ -48,17 +58,12 @@ def _losses(losses: Tree, count: Any) -> list[tuple[Tensor | None, Any]]:
     return [(losses if isinstance(losses, Tensor) else None, count)]
 
 
-def _mapped(change: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
-    kind: Any = type(tree)
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if kind is Mean:
-        given, is_total = as_given(tree)
-        return (Mean if is_total else Mean.of)(_mapped(change, given), tree.count)
-    if kind is dict:
-        return {key: _mapped(change, x) for key, x in tree.items()}
-    if kind in (list, tuple):
-        return kind([_mapped(change, x) for x in tree])
-    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return kind(*[_mapped(change, x) for x in tree])
-    return tree
+def made_in_graph(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) and not leaf.requires_grad else leaf
+
+
+def detached(leaf: Any) -> Any:
+    if type(leaf) is Mean:
+        given, is_total = as_given(leaf)
+        return (Mean if is_total else Mean.of)(mapped(detached, given), leaf.count)
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf

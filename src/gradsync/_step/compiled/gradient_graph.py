@@ -1,6 +1,5 @@
 """From dynamo's graph of `fn` to a graph of its gradient."""
 
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -8,28 +7,26 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
-from gradsync._autodiff import inner
-from gradsync._autodiff.backward.cuts import cut_where_uncounted, drop_zero_second_derivatives
 from gradsync._autodiff.chain import CollectiveChain
+from gradsync._autodiff.forward.audit import check_unwritten
 from gradsync._autodiff.graph import reachable
 from gradsync._autodiff.recompute.regions import recompute_regions
-from gradsync._autodiff.scope import Scope
-from gradsync._autodiff.tags import Tags, tag_of
+from gradsync._autodiff.tags import tag_of
 from gradsync._collectives import in_graph
 from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._step.arguments.call import Call, Piece
 from gradsync._step.arguments.loss_options import BoundOptions, Mask
-from gradsync._step.compiled import nested
+from gradsync._step.compiled import backend
 from gradsync._step.compiled.entry import mark_losses
+from gradsync._step.compiled.passes import check_derivatives, loss_scope, trace_passes
 from gradsync._step.forward import Forward
-from gradsync._step.gradients.backward import run_passes, split_passes
-from gradsync._step.gradients.local import LeafSums
 from gradsync._step.losses.parse import PLAIN, UNKNOWN, Losses
 from gradsync._step.planning.plan import EVERY_KIND
 from gradsync._step.planning.weighting import needs_global_counts, passes_of
 from gradsync._step.state.applied import Applied
-from gradsync._torch.compiler import calls_function, calls_transform, number_as_tensor
+from gradsync._torch.autograd import write_counts
+from gradsync._torch.compiler import calls_transform, number_as_tensor
 from gradsync._torch.host_calls import HostFunction, Recording, call_on_host, recording
 from gradsync._tree.scalars import Scalar, vector
 
@@ -37,7 +34,6 @@ OTHER_LOSSES = (
     "Its graph does not have the losses that its eager run had. Return them in dicts, tuples, lists and "
     "gs.Means, and choose them by an argument such as the step's number, not by a counter that fn advances."
 )
-_DERIVATIVES = (torch.autograd.grad, inner.slope_in_graph, nested.differentiate)
 
 
 class Trial(NamedTuple):
@@ -86,14 +82,7 @@ class GradientGraph:
         names: list[str],
         trial: Trial,
     ) -> None:
-        targets = [node.target for node in module.graph.nodes]
-        uses_func = calls_transform(module.graph)
-        takes_derivative = uses_func or any(node in targets for node in _DERIVATIVES)
-        if takes_derivative and (trial.has_functions or calls_function(module.graph)):
-            raise UsageError(
-                "fn uses an autograd.Function and takes a derivative. Together, the compiler would ignore "
-                "or misread that function's backward."
-            )
+        check_derivatives(module.graph, trial.has_functions)
         self._call, self._piece, self._names = call, piece, names
         self._trial = outline = as_compiled(call, trial.forward)
         self.kinds, self.losses = outline.losses.kinds, self.losses_of(outline.losses)
@@ -109,7 +98,9 @@ class GradientGraph:
         plan = call.plan(self.kinds)
         self._passes = passes_of(plan, outline, piece)
         self._sums = list(dict.fromkeys((planned.row, planned.kind) for planned in self._passes))
-        self.calls_python = plan.combines_counts or any(node in targets for node in in_graph.NODES)
+        self.calls_python = plan.combines_counts or any(
+            x.target in in_graph.NODES for x in module.graph.nodes
+        )
 
         graph, forward = module.graph, fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
@@ -117,15 +108,10 @@ class GradientGraph:
         [marked] = forward.find_nodes(op="call_function", target=mark_losses)
         forward.output((results, *marked.args))
         self._forward = fx.GraphModule(module, forward)
-        if not uses_func:  # torch.func refuses the checkpoint's hooks.
+        if not calls_transform(graph):  # torch.func refuses the checkpoint's hooks.
             recompute_regions(self._forward)
         self.outputs = len(results)
         """How many outputs come before the gradients. The last output is the token of the host calls."""
-
-        arguments = tuple(graph.find_nodes(op="placeholder"))
-        for node in reversed(graph.nodes):
-            if node.op != "placeholder":
-                graph.erase_node(node)
 
         def forward_and_backward(*args: Any) -> tuple[Any, ...]:
             calls = Recording()
@@ -134,10 +120,7 @@ class GradientGraph:
             self.host_functions = calls.functions
             return *outputs, calls.token if calls.functions else None
 
-        both = graph.call_function(forward_and_backward, arguments)
-        count = self.outputs + len(self._sums) * len(leaves) + 1
-        graph.output(tuple(graph.call_function(operator.getitem, (both, index)) for index in range(count)))
-        module.recompile()
+        backend.wrap_graph(module, forward_and_backward, self.outputs + len(self._sums) * len(leaves) + 1)
 
     @staticmethod
     def losses_of(losses: Losses) -> list[tuple[str, str]]:
@@ -158,14 +141,20 @@ class GradientGraph:
 
     def _run(self, args: Sequence[Any]) -> tuple[Any, ...]:
         call, expected = self._call, self._trial.losses.values
-        sink = LeafSums(len(self._input_positions), in_place=False)
-        with torch.enable_grad(), Scope() as scope:
-            scope.state(Tags).stopped, chain = call.loss_options.stopped, scope.state(CollectiveChain)
-            chain.anchor = chain.token = torch.zeros((), device=call.inputs[0].device).requires_grad_()
+        with torch.enable_grad(), loss_scope(call) as scope:
+            chain = scope.state(CollectiveChain)
+            tree = {
+                i: args[at]
+                for i, at in enumerate(self._input_positions)
+                if at is not None and i not in call.owned
+            }
+            writes = write_counts(list(tree.values()))
             results, (seeds, *mask_tensors), means, counts = self._forward(*args)
+            # The trial ran on a copy of the batch, and so missed a write to a leaf that is in the batch too.
+            check_unwritten(list(tree.values()), writes, [call.params.names[i] for i in tree])
             if [x is not None for x in means] != [isinstance(x, Tensor) for x in expected.values()]:
                 raise UsageError(OTHER_LOSSES)
-            self.has_own_collectives, chain.notes = chain.has_collectives, self.kinds
+            self.has_own_collectives = chain.has_collectives
             roots = {
                 name: mean.reshape(())
                 for name, mean in zip(expected, means, strict=True)
@@ -175,18 +164,11 @@ class GradientGraph:
             leaves = [unused if place is None else args[place] for place in self._input_positions]
             starts = {name: (root, seeds[self._names.index(name)]) for name, root in roots.items()}
             if shares := self._shares(dict(zip(expected, counts, strict=True)), seeds):
-                starts = {
-                    name: (root, seed * shares[self.kinds[name]]) for name, (root, seed) in starts.items()
-                }
-                groups = [([root], shares[self.kinds[name]] != 0) for name, root in roots.items()]
-                cut_where_uncounted(groups, [chain.token])
                 self._find_users(roots, leaves)
-            if not call.optional:
-                drop_zero_second_derivatives(list(roots.values()))
-            passes = split_passes(self._passes, starts, scope)
-            run_passes(passes, leaves, _masks_of(call.bound, mask_tensors), sink)
+            mask_of = _masks_of(call.bound, mask_tensors)
+            sums = trace_passes(call, scope, self._passes, starts, self.kinds, shares, leaves, mask_of)
         outputs = [x.detach() if isinstance(x, Tensor) else x for x in results]
-        return *outputs, *(sink.sums.get(key, {}).get(i) for key in self._sums for i in range(len(leaves)))
+        return *outputs, *(sums.get(key, {}).get(i) for key in self._sums for i in range(len(leaves)))
 
     def _shares(self, counts: Mapping[str, Any], seeds: Tensor) -> dict[str, Tensor]:
         """Pause for each kind's share, if the seeds need one. `counts` has those of the losses, by name."""

@@ -6,9 +6,6 @@ eager run of the same call, which names the losses and raises the usual errors.
 """
 
 import contextlib
-import itertools
-import threading
-import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -17,23 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 
-from gradsync._autodiff import inner, tags
 from gradsync._autodiff.forward.audit import check_unwritten
 from gradsync._autodiff.forward.snapshot import Snapshot
-from gradsync._autodiff.graph import reachable, user_function_name
-from gradsync._autodiff.recompute import regions
 from gradsync._autodiff.release import release
 from gradsync._autodiff.tracing import tracing
-from gradsync._collectives import in_graph
 from gradsync._context import Setting
 from gradsync._errors import UsageError
 from gradsync._recent import keep_recent
 from gradsync._step.arguments.call import Call, Piece, split_result
-from gradsync._step.compiled import backend, nested
-from gradsync._step.compiled.entry import mark_losses, traced
+from gradsync._step.compiled import backend
+from gradsync._step.compiled.entry import NODES, traced
 from gradsync._step.compiled.gradient_graph import OTHER_LOSSES, GradientGraph, Trial, distinct_masks
+from gradsync._step.compiled.trial import HOOK, running_trial
 from gradsync._step.forward import Forward, dry_run, run_eagerly
 from gradsync._step.gradients.backward import run_backward
 from gradsync._step.gradients.local import LeafSums
@@ -43,16 +36,12 @@ from gradsync._step.planning.plan import EVERY_KIND, TOTAL
 from gradsync._step.planning.weighting import Weighting, by_global_counts, read_on_host
 from gradsync._torch import host_calls
 from gradsync._torch.autograd import any_has_hooks, write_counts
-from gradsync._torch.compiler import as_parameter, is_turned_off
-from gradsync._torch.interception import BeforeCollectives
+from gradsync._torch.compiler import as_parameter, is_turned_off, vary_local_floats
 from gradsync._torch.profiler import named_range
 from gradsync._transport.world import default_group, job_size
 from gradsync._tree.scalars import Scalar, is_known_zero, on_host, vector
 from gradsync._tree.structure import Tree
 from gradsync._wire.tensors import Operation
-
-_compiling = threading.RLock()
-_HOOK = "A hook on a parameter cannot be compiled. Use `masks`, or `compile=False`."
 
 
 @contextlib.contextmanager
@@ -65,7 +54,7 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     writes, obstacle = write_counts(call.inputs), _known_obstacle(call)
     try:
         if not obstacle and call.owned and any_has_hooks([call.originals[n] for n in call.owned]):
-            raise _CannotCompile(_HOOK)
+            raise _CannotCompile(HOOK)
         forward = None if obstacle else _run_graph(call, piece, state)
     except _CannotCompile as error:
         if not tracing.is_jitting:
@@ -109,7 +98,7 @@ def _run_graph(call: Call, piece: Piece, state: Tree) -> Forward:
     if program is not None and program.names:
         with contextlib.suppress(_NoGraph):  # If fn is at fault, the trial says so in the usual words.
             return program.run(call, piece, state, None)
-    with _compiling:
+    with backend.compiling:
         return _compile_and_run(call, piece, state)
 
 
@@ -117,7 +106,7 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
     try:
         trial = _run_trial(call, piece, state)
     except Exception as error:  # If it is fn's own, the eager run raises it again.
-        if not tracing.is_jitting or _lack_of_memory(error):
+        if not tracing.is_jitting or backend.lack_of_memory(error):
             raise
         raise _CannotCompile(str(error)) from error
     program = call.cache.programs[_key(piece)] = call.cache.programs.get(_key(piece)) or _Program()
@@ -143,15 +132,10 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
     before, snapshot = call.user_collectives(), Snapshot(call.fn, call.batch(piece))
     for passed in call.modules.passed:
         snapshot.add(passed.module)
-    if tracing.is_jitting and snapshot.obstacle:
-        raise UsageError(f"The trial before a compilation could not be undone: {snapshot.obstacle}.")
-    with contextlib.ExitStack() as stack:
-        stack.callback(snapshot.restore)
-        if tracing.is_jitting:
-            stack.enter_context(BeforeCollectives(_refuse_collective))
-        stack.enter_context(tracing.trial())
-        checks = stack.enter_context(_TrialChecks())
-        forward = stack.enter_context(dry_run(call, piece, state, keep_collectives=job_size() > 1))
+    with (
+        running_trial(snapshot, is_optional=tracing.is_jitting) as checks,
+        dry_run(call, piece, state, keep_collectives=job_size() > 1) as forward,
+    ):
         assert forward.run is not None
         losses = forward.run.result[0]
         weighting = Weighting(call.plan(losses.kinds).passes_by_count, dict.fromkeys(losses.counts, 1))
@@ -159,23 +143,6 @@ def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
     # `losses` still shows which of them are tensors.
     found = forward._replace(losses=losses, run=None, has_user_collectives=call.user_collectives() != before)
     return Trial(found, checks.has_functions)
-
-
-def _refuse_collective(group_name: str) -> None:
-    raise UsageError("fn calls a collective of torch.distributed, which a trial on one rank cannot repeat.")
-
-
-class _TrialChecks(TorchFunctionMode):
-    """Watches the trial for what the compiler would get wrong with no error."""
-
-    has_functions = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.grad:
-            self.has_functions |= any(map(user_function_name, reachable(root.grad_fn for root in args[0])))
-        if func is Tensor.register_hook and args[0].is_leaf:
-            raise UsageError(_HOOK)
-        return func(*args, **(kwargs or {}))
 
 
 class _CannotCompile(Exception):
@@ -222,19 +189,13 @@ _attempt: ContextVar[_Attempt] = ContextVar("attempt")
 class _Program:
     """The graphs of one function under one `StepCache`."""
 
-    _serial = itertools.count()
-
     def __init__(self) -> None:
         self.names: list[str] = []
         """Every loss seen so far, in the order in which the graphs take their seeds."""
         self.makes_leaves = False
         """Whether `fn` has been found to call `requires_grad_()`."""
-        markers = [mark_losses, tags.tag_in_graph, regions.begin_region, regions.end_region]
-        torch.compiler.allow_in_graph([*markers, *inner.NODES, *in_graph.NODES, *nested.NODES])
-        # Dynamo keeps its graphs, and which sizes it has seen change, by code object and name.
-        code = traced.__code__.replace(co_name=f"gradsync_step_{next(self._serial)}")
-        entry = types.FunctionType(code, traced.__globals__)
-        self._entry = torch.compile(entry, backend=_backend, fullgraph=True)
+        torch.compiler.allow_in_graph(NODES)
+        self._entry = backend.with_own_graphs(traced, _backend)
 
     def run(self, call: Call, piece: Piece, state: Tree, trial: Trial | None) -> Forward:
         """Without a `trial`, only a graph that exists may run."""
@@ -258,9 +219,9 @@ class _Program:
         except Exception as error:
             if attempt.graph is not None:  # It is the error of a graph that ran, such as a lack of memory.
                 raise
-            raise _lack_of_memory(error) or _NoGraph() from error
+            raise backend.lack_of_memory(error) or _NoGraph() from error
         finally:
-            modules, tracing.modules = tuple(map(weakref.ref, tracing.modules)), []
+            modules, tracing.applied = tuple(map(weakref.ref, tracing.applied)), []
         graph = attempt.graph
         assert graph is not None
         if (applied := graph.applied.get(modules)) is None:
@@ -297,6 +258,8 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
     attempt = _attempt.get()
     if attempt.trial is None:
         raise UsageError("This call needs a new graph, and so a trial.")
+    if tracing.is_jitting:
+        vary_local_floats()
     graph = GradientGraph(
         module, inputs, attempt.call, attempt.piece, attempt.leaves, attempt.names, attempt.trial
     )
@@ -314,10 +277,3 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
         return outputs[: graph.outputs]
 
     return run
-
-
-def _lack_of_memory(error: BaseException | None) -> BaseException | None:
-    """The out-of-memory error that the compiler has wrapped in `error`, if there is one."""
-    while error is not None and not isinstance(error, torch.OutOfMemoryError | MemoryError):
-        error = error.__cause__ or error.__context__
-    return error

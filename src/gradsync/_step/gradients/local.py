@@ -80,13 +80,13 @@ class LocalGradients(LeafSums):
             for index, total in sums.items():
                 part = average(widened(total), count, call.scale)
                 row[index] = row[index] + part if index in row else part
-        rows = {name: {i: _conform(grad, specs[i]) for i, grad in row.items()} for name, row in rows.items()}
+        rows = {name: {i: conform(grad, specs[i]) for i, grad in row.items()} for name, row in rows.items()}
         call.cache.tags |= accumulator.tags
         missing = sorted(call.loss_options.stopped_by(accumulator.totals) - call.cache.tags)
         return Result(accumulator.kinds, values, rows, accumulator.state, accumulator.pieces, missing)
 
 
-def _conform(grad: Tensor, spec: Spec) -> Tensor:
+def conform(grad: Tensor, spec: Spec) -> Tensor:
     """`grad` in its parameter's dtype and memory order."""
     grad = grad.to(spec.dtype)
     if grad.stride() == spec.strides:

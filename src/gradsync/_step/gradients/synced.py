@@ -5,6 +5,7 @@ See [Note: counts] in `weighting.py`, and [Note: the gradient buffer] in `_wire/
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from gradsync._autodiff.chain import CollectiveChain
@@ -26,8 +27,10 @@ from gradsync._step.planning.weighting import (
     passes_of,
     read_on_host,
 )
+from gradsync._step.state.replicated import with_constants
 from gradsync._step.state.transfer import StateTransfer
 from gradsync._tree.scalars import Scalar, entries, is_known_zero
+from gradsync._wire.buffer_layout import WireOptions
 from gradsync._wire.exchange import Exchange
 from gradsync._wire.grad_buffer import GradBuffer
 from gradsync._wire.reduction import Reduction, schedule_of
@@ -45,8 +48,7 @@ class SyncedGradients:
     def __init__(self, call: Call, accumulator: Accumulator, channel: Channel, last: Kinds) -> None:
         self._call, self._accumulator, self._channel, self._last = call, accumulator, channel, last
         self._wire = call.wire_options(channel)
-        self._predivisor = channel.size if self._wire.device.type == "cpu" else 1
-        """Gradients are divided by this on their way in. See the end of [Note: counts]."""
+        self._predivisor = predivisor_of(self._wire)
         self._plan: Plan
         self._state: StateTransfer | None = None
         self._weighting = Weighting((), {})
@@ -114,17 +116,12 @@ class SyncedGradients:
         summed = self._reduction.finish([*plan.scalars.pack(own, accumulator.rowless, used), *flags])
         if self._channel.size == 1:
             accumulator.check_rows()
-        else:
-            plan.scalars.check_rows(summed, self._channel)
-
-        totals, counts, senders = plan.scalars.unpack(summed)
-        counts[EVERY_KIND] = self._channel.size  # The counts have weighed such a row already.
-        values = mean_values(plan.kinds, totals, counts, call.dtype, self._wire.device)
+        values, counts, senders = take_means(plan, buffer, summed, self._channel, call.scale, call.dtype)
         rows = self._rows(buffer, counts)
         for row, index in plan.scalars.unused(summed, used):
             del rows[row][index]
         state = self._state and call.replicated.receive(
-            self._state, buffer.flat[plan.layout.state_span], senders
+            self._state.read(buffer.flat[plan.layout.state_span], senders)
         )
         return Result(plan.kinds, values, rows, state, senders, plan.scalars.missing_tags(summed, tags))
 
@@ -132,16 +129,11 @@ class SyncedGradients:
         return buffer.used
 
     def _rows(self, buffer: GradBuffer, counts: Mapping[str, Scalar]) -> dict[str, dict[int, Tensor]]:
-        """The gradients, from the summed buffer and the global counts."""
-        rows = {}
-        for row, kind in self._plan.divisors.items():
-            for total in buffer.sums(row):
-                average(total, counts[kind] / self._predivisor, self._call.scale, in_place=True)
-            rows[row] = buffer.gradients(row)
-        return rows
+        """The gradients, from the averaged buffer and the global counts."""
+        return {row: buffer.gradients(row) for row in self._plan.divisors}
 
     def _replicated_values(self) -> ReplicatedValues:
-        return _replicated_values(self._call, self._accumulator)
+        return replicated_values(self._call, self._accumulator)
 
     def _guess_plan(self) -> None:
         """Take the plan for the state and the losses so far, with each `None` as it was in the last call."""
@@ -197,13 +189,33 @@ class SyncedGradients:
         return Reduction(buffer, self._channel, self._replicated_values())
 
 
+def predivisor_of(wire: WireOptions) -> int:
+    """What gradients are divided by on their way into the buffer. See the end of [Note: counts]."""
+    return wire.ranks if wire.device.type == "cpu" else 1
+
+
+def take_means(
+    plan: Plan, buffer: GradBuffer, summed: Tensor, channel: Channel, scale: Scalar, dtype: torch.dtype
+) -> tuple[dict[str, Tensor], dict[str, Scalar], Scalar]:
+    """Divide the summed `buffer` by the global counts. Returns the losses' values, those counts, and the senders."""
+    if channel.size > 1:
+        plan.scalars.check_rows(summed, channel)
+    totals, counts, senders = plan.scalars.unpack(summed)
+    counts[EVERY_KIND] = channel.size  # The counts have weighed such a row already.
+    wire = plan.layout.wire
+    for row, kind in plan.divisors.items():
+        for total in buffer.sums(row):
+            average(total, counts[kind] / predivisor_of(wire), scale, in_place=True)
+    return mean_values(plan.kinds, totals, counts, dtype, wire.device), counts, senders
+
+
 def total_counts(plan: Plan, channel: Channel, counts: Mapping[str, Scalar]) -> dict[str, Scalar]:
     """Each kind's count over all ranks, in one all-reduce of a few numbers."""
     scalars, exchange = plan.scalars, Exchange(channel, plan.counts_manifest)
     return scalars.unpack_counts(entries(exchange.finish(scalars=scalars.pack_counts(counts))))
 
 
-def _replicated_values(call: Call, accumulator: Accumulator) -> ReplicatedValues:
+def replicated_values(call: Call, accumulator: Accumulator) -> ReplicatedValues:
     """All that must be the same on every rank, beyond the layout."""
     texts, constants = (
         {"unused": str(call.options.unused), **call.bound.texts},
@@ -213,6 +225,7 @@ def _replicated_values(call: Call, accumulator: Accumulator) -> ReplicatedValues
         constants["loss_scale"] = call.options.scale
     else:
         texts["loss_scale"] = str(call.options.scale)
-    held, written = call.replicated.equal_tensors(accumulator.applied, call.originals, call.params)
+    held, written = call.replicated.equal_tensors(call.originals, call.params)
+    held = with_constants(held, accumulator.applied, call.params, call.options.state_rules)
     masks, state = call.bound.mask_tensors, call.replicated.equal_state()
     return ReplicatedValues(texts, constants, call.params.names, call.inputs, masks, state, held, written)

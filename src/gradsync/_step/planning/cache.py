@@ -57,7 +57,7 @@ class StepCache:
 def cache_of(config: StepConfig, bound: BoundOptions, has_modules: bool, owned: frozenset[int]) -> StepCache:
     options = config.options
     rest = options.cache_key, bound.cache_key, owned
-    return _cache(bound.params, options.engine, has_modules, _code_of(config.fn), rest)
+    return _cache(bound.params, options.engine, has_modules, code_of(config.fn), rest)
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,7 +94,7 @@ def _is_same(new: Any, old: Any) -> bool:
 
 
 def _describe(code: Any) -> str:
-    """The result of `_code_of` in words that are the same in every process."""
+    """The result of `code_of` in words that are the same in every process."""
     own, wrapped = code
     if wrapped is not None:
         return _describe(wrapped)
@@ -104,10 +104,10 @@ def _describe(code: Any) -> str:
     return f"{own.co_name} (code {zlib.crc32(own.co_code + repr((own.co_names, constants)).encode()):08x})"
 
 
-def _code_of(fn: Any) -> Hashable:
+def code_of(fn: Any) -> Hashable:
     """What stays the same when a function is made again, with another closure or other arguments."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     code: Any = getattr(fn, "__code__", type(fn))
     wrapped = getattr(fn, "__wrapped__", None)  # A decorator gives one code to all that it wraps.
-    return code, None if wrapped is None else _code_of(wrapped)
+    return code, None if wrapped is None else code_of(wrapped)

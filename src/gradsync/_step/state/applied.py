@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gradsync._autodiff.module_calls import ModuleCalls
+from gradsync._autodiff.tracing import tracing
 from gradsync._binding.handout import handouts, leave_buffers_behind
 from gradsync._binding.stale import Stale
 from gradsync._torch.modules import named_tensors
@@ -33,22 +34,31 @@ class Applied(NamedTuple):
 
 
 def applied_modules(calls: ModuleCalls, tracked: Sequence[Tensor]) -> list[Applied]:
-    """The modules of a run in which `tracked` stood for the inputs, but for those with nothing to note."""
+    """The modules of a run in which `tracked` stood for the inputs, but for those with nothing to note.
+
+    A trial stands for later calls too, by when a module may have been filled again.
+    """
     found = []
     for module, params, _, constants in calls.runs:
         handout, changed = handouts.get(module), calls.changed_buffers.get(module, ())
-        if handout is not None and (constants or changed or not handout.is_left_behind):
+        if handout is not None and (constants or changed or not handout.is_left_behind or tracing.is_trial):
             by_id = dict(zip(map(id, tracked), range(len(tracked)), strict=True))
             positions = {name: by_id[id(x)] for name, x in params.items() if id(x) in by_id}
             found.append(Applied(weakref.ref(module), positions, tuple(constants), tuple(changed)))
     return found
 
 
-def tell_modules(applied: Sequence[Applied], inputs: Sequence[Tensor], has_state: bool) -> None:
-    """A call has succeeded. `inputs` are the leaves that it was given."""
-    for reference, positions, _, changed in applied:
-        if (module := reference()) is not None:
-            if positions:
-                handouts[module].note_gradient({name: inputs[index] for name, index in positions.items()})
-            if changed and has_state:
-                leave_buffers_behind(module, changed)
+def note_gradients(applied: Sequence[Applied], inputs: Sequence[Tensor | None]) -> None:
+    """A call differentiates these `inputs`. `None` stands for one that exists only inside a graph."""
+    for reference, positions, _, _ in applied:
+        if (module := reference()) is not None and not (handout := handouts[module]).is_left_behind:
+            leaves = {name: x for name, index in positions.items() if (x := inputs[index]) is not None}
+            if leaves:
+                handout.note_gradient(leaves)
+
+
+def leave_state_behind(applied: Sequence[Applied]) -> None:
+    """A call has returned the state that these modules ran on."""
+    for reference, _, _, changed in applied:
+        if changed and (module := reference()) is not None:
+            leave_buffers_behind(module, changed)

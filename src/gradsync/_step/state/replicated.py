@@ -14,6 +14,7 @@ with which they start are compared too.
 """
 
 import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,19 +22,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsync._autodiff.tracing import tracing
 from gradsync._binding.handout import handouts
 from gradsync._guard.channel import Channel
 from gradsync._step.arguments.modules import CallModules
 from gradsync._step.state.applied import Applied
 from gradsync._step.state.rules import Rules, check_matched, default_reduction, is_local, reductions_of
-from gradsync._step.state.transfer import StateTransfer
+from gradsync._step.state.transfer import StateChange, StateTransfer
 from gradsync._torch.autograd import write_counts
 from gradsync._torch.clones import clone_each
 from gradsync._torch.foreach import copy_each
 from gradsync._torch.modules import BUFFERS
 from gradsync._tree.distributed import is_distributed
 from gradsync._tree.leaves import reject_arrays, reject_hidden_tensors
-from gradsync._tree.scalars import Scalar
 from gradsync._tree.signature import Signature
 from gradsync._tree.structure import Tree, distinct_paths, flatten, join
 
@@ -82,6 +83,10 @@ class Replicated:
         self, new: Tree, dtype: torch.dtype, channel: Channel, device: torch.device
     ) -> StateTransfer | None:
         """The way over the wire for the `new` state and the buffers, if the call has any."""
+        change = self.change(new, dtype, device)
+        return change and StateTransfer(change, channel)
+
+    def change(self, new: Tree, dtype: torch.dtype, device: torch.device) -> StateChange | None:
         if not self._has_state and not any(self._modules.buffers):
             return None
         leaves, self._structure = flatten(new if self._has_state else ())
@@ -99,15 +104,14 @@ class Replicated:
         before, structure = flatten(self._state)
         old = {path: _as_tensor(x, dtype, device) for path, x in zip(structure.paths, before, strict=True)}
         sent = dict(zip(paths, shared, strict=True)) | self._combined_buffers
-        return StateTransfer(old | self._old_buffers, sent, tuple(map(hows.get, sent)), self._rules, channel)
+        return StateChange(old | self._old_buffers, sent, tuple(map(hows.get, sent)), self._rules)
 
-    def receive(self, transfer: StateTransfer, segment: Tensor, senders: Scalar) -> Tree:
+    def receive(self, combined: dict[str, Tensor]) -> Tree:
         """Write the combined buffers into their modules, and return the state, which owns its memory."""
-        combined = transfer.read(segment, senders)
-        # A graph outside the call may have saved a buffer, which its own forward passes change as well.
-        copy_each(
-            [x.data for x in self._combined_buffers.values()], [combined[n] for n in self._combined_buffers]
-        )
+        # A graph outside the call may have saved a buffer, which its own forward passes change as well. The
+        # compiler, though, cannot follow a write through `.data`.
+        buffers = [x.detach() if tracing.in_loss else x.data for x in self._combined_buffers.values()]
+        copy_each(buffers, [combined[label] for label in self._combined_buffers])
         if not self._has_state:
             return None
         equal = dict(zip(self._equal_state, clone_each(list(self._equal_state.values())), strict=True))
@@ -117,7 +121,7 @@ class Replicated:
         return {f"the state's {path!r}" if path else "the state": x for path, x in self._equal_state.items()}
 
     def equal_tensors(
-        self, applied: Iterable[Applied], inputs: Sequence[Tensor], params: Signature
+        self, inputs: Sequence[Tensor], params: Signature
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The modules' tensors that must be equal, and those that this call has written, by name."""
         held = self._frozen | self._equal_buffers
@@ -129,31 +133,23 @@ class Replicated:
             named = held | {params.paths[i]: x for i, x in zip(params.inexact, inputs, strict=True)}
             counts = zip(named.items(), write_counts(list(named.values())), strict=True)
             written = {label: x for (label, x), count in counts if self._writes.get(id(x)) != count}
-        seen = set(map(id, held.values()))
         if self._old_buffers:
             held |= self._constant_statistics()
-        for run in applied:
-            name, position = next(iter(run.positions.items()), ("", None))
-            prefix = "" if position is None else params.paths[params.inexact[position]].removesuffix(name)
-            for name, x in run.constant_tensors().items():
-                if id(x) not in seen and not is_local(self._rules, (prefix + name, name)):
-                    seen.add(id(x))
-                    held[_unused_label(prefix + name, held)] = x
         return _for_messages(held), _for_messages(written)
 
     def _constant_statistics(self) -> dict[str, Tensor]:
-        layers = (sub for passed in self._modules.passed for sub in passed.module.modules())
-        fixed = {id(x) for sub in layers if not sub.training for x in vars(sub)[BUFFERS].values()}
-        return {
-            label: old
-            for label, old in self._old_buffers.items()
-            if id(self._combined_buffers.get(label, old)) in fixed and self._hows.get(label) == "mean"
-        }
+        is_fixed: list[bool] = []
+        for passed, buffers in zip(self._modules.passed, self._modules.buffers, strict=True):
+            layers = (pair for pair in passed.module.named_modules() if not pair[1].training)
+            fixed = {join(prefix, name) for prefix, sub in layers for name in vars(sub)[BUFFERS]}
+            is_fixed += [name in fixed for name in buffers]
+        labels = itertools.compress(self._buffer_labels, is_fixed)
+        return {x: self._old_buffers[x] for x in labels if x in self._old_buffers and self._hows[x] == "mean"}
 
     def _sort(self, state_paths: tuple[str, ...]) -> Mapping[str, str | None]:
         """Sort the buffers into their classes, and return the reduction of each leaf and buffer, by label."""
         labels, hows, self._paths = _reductions(self._rules, state_paths, self._names(self._modules.buffers))
-        self._hows = hows
+        self._hows, self._buffer_labels = hows, labels
         buffers = dict(zip(labels, _values(self._modules.buffers), strict=True))
         self._equal_buffers = {label: x for label, x in buffers.items() if hows[label] is None}
         self._combined_buffers = {
@@ -163,6 +159,21 @@ class Replicated:
 
     def _names(self, tensors: Sequence[Mapping[str, Tensor]]) -> _Names:
         return tuple([(x.path, tuple(named)) for x, named in zip(self._modules.passed, tensors, strict=True)])
+
+
+def with_constants(
+    held: Mapping[str, Tensor], applied: Iterable[Applied], params: Signature, rules: Rules
+) -> dict[str, Tensor]:
+    """`held`, and the frozen parameters and buffers that `apply` has taken from its modules."""
+    held, seen = dict(held), set(map(id, held.values()))
+    for run in applied:
+        name, position = next(iter(run.positions.items()), ("", None))
+        prefix = "" if position is None else params.paths[params.inexact[position]].removesuffix(name)
+        for name, x in run.constant_tensors().items():
+            if id(x) not in seen and not is_local(rules, (prefix + name, name)):
+                seen.add(id(x))
+                held |= {_unused_label(label, held): x for label in _for_messages({prefix + name: x})}
+    return held
 
 
 def _values(tensors: Sequence[Mapping[str, Tensor]]) -> list[Tensor]:

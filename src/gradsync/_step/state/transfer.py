@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,17 +65,26 @@ class StateLayout:
 _layout_of = functools.lru_cache(maxsize=64)(StateLayout)
 
 
-class StateTransfer:
+class StateChange(NamedTuple):
     """One call's new leaves, beside the old ones that it started from. Both are by label."""
 
-    def __init__(
-        self,
-        old: Mapping[str, Any],
-        new: dict[str, Any],
-        named: tuple[str | None, ...],
-        rules: Rules,
-        channel: Channel,
-    ) -> None:
+    old: Mapping[str, Any]
+    new: dict[str, Any]
+    named: tuple[str | None, ...]
+    """The reduction of each new leaf."""
+    rules: Rules
+
+    def combined(self) -> dict[str, Tensor]:
+        """The new leaves that are sent."""
+        pairs = zip(self.new.items(), self.named, strict=True)
+        return {label: x for (label, x), how in pairs if how not in (None, "local") and isinstance(x, Tensor)}
+
+
+class StateTransfer:
+    """The way of a `StateChange` into the buffer, and out of it."""
+
+    def __init__(self, change: StateChange, channel: Channel) -> None:
+        old, new, named, rules = change
         self._channel, self._labels = channel, list(new)
         self._sent, structure = flatten(new)
         signature = signature_of(self._sent, structure, "the state")

@@ -1,0 +1,245 @@
+"""Calling a function as one graph, with its transforms inlined.
+
+[Note: one graph]
+Dynamo traces the function, and each loss in its place between two nodes (`traced.py`). As the compiler traces
+those nodes, they run the stages of an eager call on fake tensors (`staging.py`). So the graph is
+
+    forward and backward passes  ->  a call back to the host  ->  clipping, update, all other arithmetic
+
+and a steady call is dynamo's guards and that graph. The host's part is the exchange alone, behind the usual
+guards (`exchange.py`), so the ranks need not compile together. A world of one needs no host at all.
+
+A new graph takes three steps. A first trace shows that dynamo can follow the whole function, which therefore
+has no effect that could not be undone. A *trial* runs it eagerly (`trial.py`). A second trace builds on that.
+
+A transform whose work only the host can direct is not inlined, as with micro-batches, or where the other ranks
+decide which gradients are `None`. Its passes alone are then a graph (`_step/compiled/`).
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from gradsync._autodiff.tracing import tracing
+from gradsync._binding.handout import differentiated
+from gradsync._context import Setting
+from gradsync._errors import UsageError
+from gradsync._guard.channel import Channel
+from gradsync._guard.channels import channel_of
+from gradsync._recent import keep_recent
+from gradsync._step.compiled import backend
+from gradsync._step.compiled.entry import NODES
+from gradsync._step.compiled.handouts import HandoutUpdates, Stepped
+from gradsync._step.compiled.trial import HOOK
+from gradsync._step.inlined.graph import InlinedGraph
+from gradsync._step.inlined.outline import DynamoTrace
+from gradsync._step.inlined.traced import begin, end, trace
+from gradsync._step.inlined.trial import FunctionTrial, try_function
+from gradsync._step.state.applied import Applied, leave_state_behind
+from gradsync._torch import host_calls
+from gradsync._torch.autograd import any_has_hooks
+from gradsync._torch.compiler import keep_float_outputs_varying, run_while_tracing, vary_local_floats
+from gradsync._torch.profiler import named_range
+from gradsync._transport.world import default_group
+from gradsync._wire.tensors import Operation
+
+FindSteps = Callable[[fx.GraphModule], Stepped]
+
+
+class CannotInline(Exception):
+    """The function cannot be one graph, and has had no effect yet."""
+
+
+class _NoGraph(Exception):
+    """No graph has run. The cause says why."""
+
+
+@dataclass
+class _Attempt:
+    """What one call shares with the backend, the graph and the host's functions, which dynamo calls."""
+
+    trial: FunctionTrial | None = None
+    needs_trial: bool = False
+    has_started: bool = False
+    channel: Channel = field(init=False)
+    applied: Sequence[Sequence[Applied]] = ()
+    piece_number: None = None
+    derivatives: dict[object, tuple[Operation, Operation]] = field(default_factory=dict)
+
+
+_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+
+
+def program_of(key: Hashable, find_steps: FindSteps | None = None) -> "Program":
+    """The graphs of the functions that share `key`, on the job as it is now."""
+    channel = default_group() and channel_of(None)
+    world = channel and (channel.rank, channel.size, channel.has_peers)
+    return _program(key, world, tracing.mode, find_steps)
+
+
+@functools.lru_cache(maxsize=256)
+def _program(key: Hashable, world: Hashable, mode: str | None, find_steps: FindSteps | None) -> "Program":
+    return Program(mode, find_steps or (lambda module: Stepped()))
+
+
+class Program:
+    def __init__(self, mode: str | None, find_steps: FindSteps) -> None:
+        self.obstacle: str | None = None
+        """Why the function is not inlined. Its caller sets this, once another way has shown no fault in it."""
+        self._mode, self._find_steps, self._makes_leaves = mode, find_steps, False
+        torch.compiler.allow_in_graph([*NODES, begin, end])
+        self._entry = backend.with_own_graphs(_call, self._backend)
+
+    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`fn(*args, **kwargs)`, or `CannotInline`."""
+        if self.obstacle is not None:
+            raise CannotInline(self.obstacle)
+        with contextlib.suppress(_NoGraph):
+            return self._call(_Attempt(), fn, args, kwargs)
+        with backend.compiling:
+            return self._compile(fn, args, kwargs)
+
+    def _compile(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        attempt, static_ints = _Attempt(), False
+        while True:
+            try:
+                with (
+                    backend.settings(static_ints),
+                    tracing.inlining(),
+                    Setting(trace, DynamoTrace(attempt.trial, self._makes_leaves)),
+                ):
+                    return self._call(attempt, fn, args, kwargs)
+            except _NoGraph as error:
+                failure = error.__cause__
+            if attempt.needs_trial and attempt.trial is None:
+                try:
+                    attempt = _Attempt(try_function(fn, args, kwargs))
+                except Exception as error:  # If it is fn's own, the other way raises it again.
+                    raise backend.lack_of_memory(error) or CannotInline(str(error)) from error
+            elif "requires_grad_()" in str(failure) and not self._makes_leaves:
+                self._makes_leaves = True
+            elif "SymInt" in str(failure) and not static_ints:
+                static_ints = True  # Some derivatives need their integers to be constants.
+            else:
+                raise CannotInline(_reason(failure))
+
+    def _call(
+        self, attempt: _Attempt, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        try:
+            with Setting(_attempt, attempt):
+                return self._entry(fn, args, kwargs)
+        except Exception as error:
+            if attempt.has_started:
+                raise
+            raise backend.lack_of_memory(error) or _NoGraph() from error
+        finally:
+            if tracing.differentiated:
+                differentiated.update(tracing.differentiated)
+            tracing.applied, tracing.differentiated, tracing.in_loss = [], [], False
+
+    def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:
+        attempt = _attempt.get()
+        if attempt.trial is None and module.graph.find_nodes(op="call_function", target=begin):
+            attempt.needs_trial = True
+            vary_local_floats(restarts=False)
+            raise UsageError("This call needs a new graph, and so a trial.")
+        vary_local_floats()
+        keep_float_outputs_varying(module)
+        trial = attempt.trial or FunctionTrial([], has_functions=False)
+        channel = channel_of(None) if default_group() else None
+        graph = InlinedGraph(
+            module, trial, channel if channel and (channel.size > 1 or channel.has_peers) else None
+        )
+        runner = _Runner(
+            module, inputs, graph, HandoutUpdates(module, inputs, self._find_steps(module), graph.inputs)
+        )
+        graph.rewrite(module)
+        runner.compiled = backend.build(
+            module, inputs, self._mode, is_replicated=tracing.is_jitting, calls_python=graph.calls_python
+        )
+        graph.forget_trial()
+        return runner.run
+
+
+class _Runner:
+    """Runs one graph, with what must happen on the host before and after it."""
+
+    compiled: Callable[..., Sequence[Any]]
+
+    def __init__(
+        self, module: fx.GraphModule, inputs: list[Any], graph: InlinedGraph, updates: HandoutUpdates
+    ) -> None:
+        places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+        self._graph, self._updates = graph, updates
+        self._identities = [places[node] for node in dict.fromkeys(graph.identities)]
+        self._differentiated = [places[node] for nodes in graph.inputs for node in nodes if node in places]
+        self._differentiated = [place for place in self._differentiated if inputs[place].requires_grad]
+        self._applied: dict[Hashable, Sequence[Sequence[Applied]]] = {}
+        """What a run means for its modules, by those. One graph serves all modules that are built alike."""
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        attempt, graph = _attempt.get(), self._graph
+        if self._differentiated and any_has_hooks(list(map(args.__getitem__, self._differentiated))):
+            raise UsageError(HOOK)
+        attempt.applied = self._modules(
+            attempt, tuple(weakref.ref(args[place]) for place in self._identities)
+        )
+        attempt.has_started, attempt.trial = True, None
+        channel = attempt.channel = channel_of(None) if graph.is_synced else _NO_CHANNEL
+        with channel.reserved() if channel.has_peers else contextlib.nullcontext():
+            try:
+                self._updates.before(args, attempt.applied)
+                with (
+                    Setting(host_calls.running, (graph.host_functions, attempt)),
+                    named_range("compiled graph", "step"),
+                ):
+                    *outputs, _ = self.compiled(*args)
+            except BaseException as error:
+                channel.fail(error, is_sending=True)
+                raise
+        self._updates.after(args)
+        for applied, has_state in zip(attempt.applied, graph.has_state, strict=True):
+            if has_state:
+                leave_state_behind(applied)
+        return outputs
+
+    def _modules(self, attempt: _Attempt, key: Hashable) -> Sequence[Sequence[Applied]]:
+        if attempt.trial is not None:
+            keep_recent(self._applied, key, [x.applied for x in attempt.trial.transforms], backend.VERSIONS)
+        if not self._identities:
+            return [()] * len(self._graph.inputs)
+        if key not in self._applied:
+            attempt.needs_trial = True
+            raise UsageError("This call has other modules, and so needs a trial.")
+        return self._applied[key]
+
+
+_NO_CHANNEL = Channel(None)
+
+
+def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    _start_trace()
+    return fn(*args, **kwargs)
+
+
+@run_while_tracing
+def _start_trace() -> None:
+    """Dynamo may start again at any point. Outside `Program._compile` there is no trace, so this raises."""
+    trace.get().stages.clear()  # type: ignore[attr-defined]
+    tracing.in_loss = False
+
+
+def _reason(failure: BaseException | None) -> str:
+    """gradsync's own words, if the compiler has wrapped some in `failure`."""
+    error = failure
+    while error is not None and not isinstance(error, UsageError):
+        error = error.__cause__ or error.__context__
+    return str(error or failure)
