@@ -25,12 +25,12 @@ from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._jit.boundary import eager_parts, mark_boundaries
-from gradsync._jit.donation import keep_addresses, write_back
+from gradsync._jit.donation import keep_addresses, write_back, write_back_in_graph
 from gradsync._jit.report import JitExplanation, report_of
 from gradsync._optim.in_graph import find_steps
 from gradsync._step.compiled import backend
 from gradsync._step.compiled.handouts import HandoutUpdates
-from gradsync._step.inlined.program import CannotInline, program_of
+from gradsync._step.inlined.program import CannotInline, Invocation, program_of
 from gradsync._step.planning.cache import code_of
 from gradsync._torch.compiler import (
     graph_breaks,
@@ -96,6 +96,7 @@ class Jitted:
         except RuntimeError as error:
             raise UsageError(f"mode is {mode!r}. {error}") from None
         self.__wrapped__, self._donated, self._mode = fn, sorted(positions), mode
+        self._finish = functools.partial(write_back_in_graph, tuple(self._donated))
         self._has_cuda_graphs = uses_cuda_graphs(mode)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,18 +109,21 @@ class Jitted:
                 f"donate_argnums names argument {self._donated[-1]}, but the call has {len(args)} positional "
                 "arguments. Pass what is donated by position."
             )
-        donated = [args[position] for position in self._donated]
         if self._has_cuda_graphs:
-            keep_addresses(donated)
+            keep_addresses([args[position] for position in self._donated])
         with tracing.jitting(self._mode, report_of(fn)):
-            result = run_with_repairs(lambda: self._call(args, kwargs))
-        return write_back(result, donated) if donated else result
+            result, left = run_with_repairs(lambda: self._call(args, kwargs))
+        return write_back(result, [args[position] for position in left]) if left else result
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Sequence[int]]:
+        """The result, and the positions of the donated arguments that have yet to take their part of it."""
         mark_boundaries()
         program, report = program_of(code_of(self.__wrapped__), find_steps), tracing.report
         try:
-            return program.run(self.__wrapped__, args, kwargs)
+            finished: tuple[Any, Sequence[int]] = program.run(
+                Invocation(self.__wrapped__, args, kwargs, self._finish)
+            )
+            return finished
         except CannotInline as error:
             obstacle = str(error)
         breaks = graph_breaks()
@@ -130,7 +134,7 @@ class Jitted:
             report.eager |= eager_parts(text for text in now if now[text] != breaks.get(text))
         if not report.eager:
             report.eager["the calls between its graphs"] = obstacle
-        return result
+        return result, self._donated
 
     def explain(self) -> JitExplanation:
         """Tell what the calls so far have compiled, and what they ran eagerly between the graphs.

@@ -11,6 +11,7 @@ import torch
 
 import gradsync
 from gradsync._autodiff.tracing import tracing
+from gradsync._jit import donation
 from gradsync._optim import in_graph
 from gradsync._torch.compiler import never_compile, never_inline, outside_dynamo, vary_local_floats
 
@@ -23,7 +24,7 @@ _COMPILING = {"gs.grad", "gs.value_and_grad", "gs.value_and_jacobian", "gs.Step.
 @functools.cache
 def mark_boundaries() -> None:
     """Have dynamo run each public function as a whole, unless it is known to belong in a graph."""
-    torch.compiler.allow_in_graph(in_graph.NODES)
+    torch.compiler.allow_in_graph([*in_graph.NODES, *donation.NODES])
     outside_dynamo()  # It imports modules, which dynamo must not see.
     for name, function in _public_functions():
         never_compile(function, callees=name != "gs.Step.__call__")  # That one leaves dynamo by itself.

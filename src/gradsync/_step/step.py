@@ -12,7 +12,7 @@ from gradsync._jacobian.jacobian import Jacobian
 from gradsync._step.arguments.call import Call
 from gradsync._step.arguments.options import StepConfig
 from gradsync._step.compiled.nested import traced_call
-from gradsync._step.inlined.program import CannotInline, program_of
+from gradsync._step.inlined.program import CannotInline, Invocation, program_of
 from gradsync._step.inlined.traced import inlined_call, obstacle_in
 from gradsync._step.inlined.trial import obstacle_among, try_transform
 from gradsync._step.losses.accumulator import Result
@@ -58,7 +58,7 @@ class Step:
         if obstacle is None:
             program = program_of((code_of(fn), options.cache_key))
             try:
-                return program.run(self, args, kwargs)
+                return program.run(Invocation(self, args, kwargs))
             except CannotInline as error:
                 obstacle = str(error)
         result = self._run(args, kwargs)

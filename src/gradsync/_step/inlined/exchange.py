@@ -60,8 +60,14 @@ class StepExchange(NamedTuple):
     tags: Sequence[Scalar]
     """The flags of the stopped tags."""
 
-    def trace(self, outgoing: Outgoing) -> tuple[Tensor, Sequence[Tensor], dict[str, Tensor]]:
-        """Put the exchange into the graph. Returns the global row, values, and leaves of the state."""
+    def trace(
+        self, outgoing: Outgoing, written: Sequence[Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor], dict[str, Tensor]]:
+        """Put the exchange into the graph. Returns the global row, values, and leaves of the state.
+
+        `written` has the inputs that the graph writes. The call takes them too, so that the compiler moves no
+        later write ahead of it, and an exchange that raises leaves the optimizer's state as it was.
+        """
         change, span = outgoing.change, self.plan.layout.row_spans[TOTAL][0]
         combined = {} if change is None else change.combined()
         like = [outgoing.grads, outgoing.grads.new_empty(len(self.plan.kinds), dtype=self.dtype)]
@@ -71,12 +77,12 @@ class StepExchange(NamedTuple):
 
         def on_host(run: Run, tensors: list[Tensor]) -> list[Tensor]:
             filled = constants.copy()
-            for place, x in zip(places, tensors, strict=True):
+            for place, x in zip(places, tensors, strict=False):
                 filled[place] = x
             buffer, values, state = self._run(run, structure.unflatten(filled))
             return [buffer[span], torch.stack(list(values.values())), *map(state.__getitem__, labels)]
 
-        tensors = [leaves[place] for place in places]
+        tensors = [*(leaves[place] for place in places), *written]
         grads, values, *state = call_on_host(on_host, tensors, [*like, *combined.values()], are_new=True)
         return grads, values.unbind(), dict(zip(labels, state, strict=True))
 

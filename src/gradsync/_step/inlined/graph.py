@@ -1,6 +1,7 @@
 """From dynamo's graph of a function to one in which its transforms do their work."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from gradsync._step.compiled.passes import check_derivatives
 from gradsync._step.inlined.staging import Staging, plan_of
 from gradsync._step.inlined.traced import Stage, begin, end, trace
 from gradsync._step.inlined.trial import FunctionTrial
+from gradsync._torch.autograd import write_count
 from gradsync._torch.compiler import calls_transform
 from gradsync._torch.host_calls import HostFunction, Recording, recording
 from gradsync._tree.traced import leaves_by_path
@@ -61,11 +63,14 @@ class InlinedGraph:
         if not calls_transform(body):  # torch.func refuses the checkpoint's hooks.
             recompute_regions(function)
 
+        examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+        is_written = [isinstance(x, Tensor) and write_count(x) > 0 for x in examples]
+
         def staged(*args: Any) -> tuple[Any, ...]:
-            calls = Recording()
+            calls, written = Recording(), list(itertools.compress(args, is_written))
             with contextlib.ExitStack() as exits:
                 exits.enter_context(Setting(recording, calls))
-                stages = [Staging(number, *part, exits) for number, part in enumerate(self._parts)]
+                stages = [Staging(number, *part, written, exits) for number, part in enumerate(self._parts)]
                 with Setting(trace, _CompilerTrace(stages)):  # type: ignore[misc]
                     outputs = function(*args)
             self.host_functions = calls.functions

@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
@@ -50,7 +50,16 @@ from gradsync._torch.profiler import named_range
 from gradsync._transport.world import default_group
 from gradsync._wire.tensors import Operation
 
-FindSteps = Callable[[fx.GraphModule], Stepped]
+FindSteps: TypeAlias = Callable[[fx.GraphModule], Stepped]
+Finish: TypeAlias = Callable[[Any, Sequence[Any]], Any]
+"""Takes a function's result and its positional arguments. It is traced too, but a trial leaves it out."""
+
+
+class Invocation(NamedTuple):
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    finish: Finish | None = None
 
 
 class CannotInline(Exception):
@@ -97,16 +106,16 @@ class Program:
         torch.compiler.allow_in_graph([*NODES, begin, end])
         self._entry = backend.with_own_graphs(_call, self._backend)
 
-    def run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`fn(*args, **kwargs)`, or `CannotInline`."""
+    def run(self, invocation: Invocation) -> Any:
+        """The result of the call, or `CannotInline`."""
         if self.obstacle is not None:
             raise CannotInline(self.obstacle)
         with contextlib.suppress(_NoGraph):
-            return self._call(_Attempt(), fn, args, kwargs)
+            return self._call(_Attempt(), invocation)
         with backend.compiling:
-            return self._compile(fn, args, kwargs)
+            return self._compile(invocation)
 
-    def _compile(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _compile(self, invocation: Invocation) -> Any:
         attempt, static_ints = _Attempt(), False
         while True:
             try:
@@ -115,12 +124,12 @@ class Program:
                     tracing.inlining(),
                     Setting(trace, DynamoTrace(attempt.trial, self._makes_leaves)),
                 ):
-                    return self._call(attempt, fn, args, kwargs)
+                    return self._call(attempt, invocation)
             except _NoGraph as error:
                 failure = error.__cause__
             if attempt.needs_trial and attempt.trial is None:
                 try:
-                    attempt = _Attempt(try_function(fn, args, kwargs))
+                    attempt = _Attempt(try_function(*invocation[:3]))
                 except Exception as error:  # If it is fn's own, the other way raises it again.
                     raise backend.lack_of_memory(error) or CannotInline(str(error)) from error
             elif "requires_grad_()" in str(failure) and not self._makes_leaves:
@@ -130,12 +139,10 @@ class Program:
             else:
                 raise CannotInline(_reason(failure))
 
-    def _call(
-        self, attempt: _Attempt, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    def _call(self, attempt: _Attempt, invocation: Invocation) -> Any:
         try:
             with Setting(_attempt, attempt):
-                return self._entry(fn, args, kwargs)
+                return self._entry(*invocation)
         except Exception as error:
             if attempt.has_started:
                 raise
@@ -225,9 +232,10 @@ class _Runner:
 _NO_CHANNEL = Channel(None)
 
 
-def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], finish: Finish | None) -> Any:
     _start_trace()
-    return fn(*args, **kwargs)
+    result = fn(*args, **kwargs)
+    return result if finish is None else finish(result, args)
 
 
 @run_while_tracing
@@ -242,4 +250,4 @@ def _reason(failure: BaseException | None) -> str:
     error = failure
     while error is not None and not isinstance(error, UsageError):
         error = error.__cause__ or error.__context__
-    return str(error or failure)
+    return str(error or failure).partition("\n\nWhile executing")[0]  # FX adds the node that raised.

@@ -1,7 +1,7 @@
 """The nodes of a transform while the compiler traces them: the stages of an eager call, on fake tensors."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,11 +66,12 @@ class Staging:
         trial: TransformTrial,
         plan: Plan,
         channel: Channel | None,
+        written: Sequence[Tensor],
         exits: contextlib.ExitStack,
     ) -> None:
         self._number, self._trial, self._plan, self._channel = number, trial, plan, channel
         self._exits = exits.enter_context(contextlib.ExitStack())
-        self._device = trial.call.inputs[0].device
+        self._device, self._written = trial.call.inputs[0].device, written
 
     def begin(self, params: Tree, state: Tree, modules: list[Any], settings: dict[str, Any]) -> list[Tensor]:
         tried, given = self._trial.call, tensors_for_fn(params, state)
@@ -200,7 +201,8 @@ class Staging:
         stopped = call.loss_options.stopped
         tags = plan.scalars.pack_tags(stopped, stopped)
         exchange = StepExchange(self._number, plan, call.params, call.options.state_rules, call.dtype, tags)
-        row, values, combined = exchange.trace(outgoing)
+        sent = set(map(id, call.inputs))
+        row, values, combined = exchange.trace(outgoing, [x for x in self._written if id(x) not in sent])
         means = dict(grads)  # Those that a mask keeps off the wire are zeros.
         for bucket in layout.buckets:
             means.update(zip(bucket.inputs, bucket.layout.unpacked(row[bucket.span]), strict=True))

@@ -104,7 +104,7 @@ def _settings(config: StepConfig) -> Tree:
     return plain(
         {
             "obstacle": obstacle_in(options),
-            "scale": options.scale,
+            "scale": 1.0 if options.loss_scale is None else options.scale,
             "loss_options": (by_loss.as_given_weights(), by_loss.masks, stop),
             "guarded": (options.call, options.argnums, flags, str(options.wire_dtype), options.state_rules),
         }

@@ -1,0 +1,347 @@
+"""A function whose transforms are inlined is one graph, and gives what the eager function does."""
+
+import collections
+import copy
+import dataclasses
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import gradsync as gs
+from gradsync._tree.structure import flatten
+from tests.reference import (
+    assert_exact,
+    assert_same_bits,
+    module_grads,
+    plain_grad,
+    randn,
+    refused,
+    without_inductor,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+ADAMW = gs.optimizer(torch.optim.AdamW, lr=0.1)
+SGD = gs.optimizer(torch.optim.SGD, lr=0.1)
+Pair = collections.namedtuple("Pair", ["second", "first"])
+
+
+def fit(w, x):
+    return (x @ w).sin().mean()
+
+
+def is_one_graph(step):
+    return step.explain().eager == {}
+
+
+def heads(p, x, keep, stopped=lambda y: gs.tag(y, "a")):
+    h = (x @ p["trunk"]).tanh()
+    y = stopped(h.softmax(1)) * h
+    kept = (y @ p["two"].first * keep).sum() / keep.sum()  # It is NaN if nothing is kept.
+    return {
+        "one": gs.Mean((y @ p["one"]).sin().sum(), len(x)),
+        "two": gs.Mean.of([kept, 2 * kept], keep.sum()),
+        "metric": (-p["one"].abs()).sqrt().nansum(),
+        "number": 3.0,
+    }
+
+
+def heads_in_plain_torch(p, x, keep, weight, mask):
+    def part(name, **options):
+        def loss(flat):
+            tree = {"trunk": flat["trunk"], "one": flat["one"], "two": Pair(None, flat["first"])}
+            mean = heads(tree, x, keep, **options)[name]
+            return mean.total / len(x) if name == "one" else sum(mean.total) / keep.sum()
+
+        return plain_grad(loss, {"trunk": p["trunk"], "one": p["one"], "first": p["two"].first})
+
+    one, two = part("one", stopped=torch.Tensor.detach), part("two")
+    scale = weight if keep.any() else 0
+    two = {name: scale * grad.nan_to_num() for name, grad in two.items()}
+    unused = Pair(torch.zeros_like(p["two"].second), two["first"])
+    return {"trunk": one["trunk"] * mask + two["trunk"], "one": one["one"] / 2, "two": unused}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_every_option_equals_plain_torch(ranks, size):
+    p = {"trunk": randn(4, 3).t(), "one": randn(4), "two": Pair(randn(2), randn(4))}
+    x, mask = randn(7, 3), torch.rand(4) > 0.5
+    cases = [(torch.arange(7) < kept, 0.5 + kept) for kept in (6, 2, 0)]  # One rank keeps nothing, then all.
+
+    def train(p, x, keep, weight):
+        masks = {"one": {"trunk": mask, "one": 0.5, "two": False}, "two": {"trunk": 1, "one": 0, "two": 1}}
+        options = {"weights": {"metric": 0, "two": weight}, "masks": masks, "loss_scale": 4 * weight}
+        return gs.value_and_grad(heads, stop={"one": "a"}, **options)(p, x, keep)
+
+    def work(world):
+        step, results = gs.jit(train), []
+        with without_inductor() as graphs:
+            for keep, weight in cases:
+                arguments = p, gs.shard(x), gs.shard(keep), weight
+                results.append(step(*arguments))
+                mixed = (train if world.rank else step)(*arguments)  # A graph may meet an eager call.
+                assert_exact([mixed, train(*arguments)], [results[-1]] * 2)
+                results.append(mixed)
+        assert len(graphs) == 1
+        assert is_one_graph(step)
+        assert results[0][1]["trunk"].stride() == p["trunk"].stride()
+        assert type(results[0][1]["two"]) is Pair
+        return results
+
+    results = ranks(size, work)
+    assert_same_bits(results)
+    expected = [heads_in_plain_torch(p, x, keep, weight, mask) for keep, weight in cases]
+    assert_exact([grads for _, grads in results[0][::2]], expected)
+
+
+def test_state_buffers_and_mixed_dtypes_on_ranks(ranks):
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double()
+    model[0].bias.requires_grad_(False)
+    extra = {
+        "z": torch.randn(2, dtype=torch.complex64),
+        "half": torch.ones(2).bfloat16(),
+        "n": torch.tensor(1),
+    }
+    x, rules = randn(6, 3), {"seen": "sum", "peak": "max", "own": "local"}
+
+    def loss(params, state, x):
+        model, extra = params
+        y = model(x) * extra["z"].abs() * extra["half"]
+        seen, peak = state["seen"].add_(len(x)), y.max().detach()
+        return y.sin().mean(), {"seen": seen, "peak": peak, "own": x.sum(), "same": state["same"] + 1}, y
+
+    def work(world):
+        results = []
+        for jit in (gs.jit, lambda fn: fn):
+            mine, state = copy.deepcopy(model), {"seen": torch.tensor(0), "same": torch.zeros(2)}
+            step = jit(gs.value_and_grad(loss, has_state=True, has_aux=True, reduce_state=rules))
+            with without_inductor():
+                for _ in range(2):
+                    given = state | {"peak": randn(seed=0), "own": randn(seed=0)}
+                    (value, state, y), grads = step((mine, extra), given, gs.shard(x))
+                    assert not y.requires_grad
+                results.append((value, dict(state), y, grads, copy.deepcopy(mine.state_dict())))
+                assert jit is not gs.jit or is_one_graph(step)
+                given["same"] = given["same"] + world.rank
+                with pytest.raises(gs.ReplicaError, match="same"):
+                    step((mine, extra), given, gs.shard(x))
+                given["same"] = state["same"]
+                with pytest.raises(gs.ReplicaError, match=r"0\.bias"):
+                    mine[0].bias.data += world.rank
+                    [step((mine, extra), given, gs.shard(x)) for _ in range(3)]
+        torch.testing.assert_close(*results)
+        assert results[0][1]["seen"] == 12
+
+    ranks(2, work)
+
+
+def test_a_gan_of_two_modules_equals_torch(ranks):
+    generator, critic, z = nn.Linear(2, 3).double(), nn.Linear(3, 1).double(), randn(4, 2)
+
+    def score(critic, generator, z):
+        return critic(generator(z)).sin().mean()
+
+    def train(critic, generator, states, z):
+        _, first = ADAMW.step(critic, gs.grad(score)(critic, generator, z), states[0])
+        _, second = ADAMW.step(generator, gs.grad(score, 1)(critic, generator, z), states[1])
+        return first, second
+
+    def work(world):
+        mine, step = copy.deepcopy([critic, generator]), gs.jit(train)
+        states = tuple(map(ADAMW.init, mine))
+        with without_inductor() as graphs:
+            for _ in range(3):
+                states = step(*mine, states, gs.shard(z))
+        assert len(graphs) == 1
+        assert is_one_graph(step)
+        assert all(x.grad is None for module in mine for x in module.parameters())
+        return [module.state_dict() for module in mine]
+
+    results = ranks(2, work)
+    for opt in [torch.optim.AdamW(module.parameters(), lr=0.1) for module in (critic, generator)] * 3:
+        opt.zero_grad()
+        score(critic, generator, z).backward()
+        opt.step()
+    assert_same_bits(results)
+    assert_exact(results[0], [critic.state_dict(), generator.state_dict()])
+
+
+def test_options_and_the_constants_of_apply_are_compared_between_ranks(ranks):
+    def work(world):
+        model = nn.Linear(3, 1).double()
+        model.bias.requires_grad_(False)
+        params, apply = gs.functional(gs.broadcast(model))
+        step = gs.jit(lambda p, x, weight: gs.grad(lambda p: apply(p, x).sum(), weights=[weight])(p))
+        with without_inductor() as graphs:
+            step(params, randn(2, 3), 0.5)
+            with pytest.raises(gs.MismatchError, match=r"weights.*1\.25"):
+                step(params, randn(2, 3), 0.25 + world.rank)
+            model.bias.data += world.rank
+            with pytest.raises(gs.ReplicaError, match="bias"):
+                step(params, randn(2, 3), 0.5)
+        assert len(graphs) == 1
+
+    ranks(2, work)
+
+
+def test_inductor_keeps_replicas_equal_when_the_ranks_compile_differently(ranks):
+    """One rank has an idle parameter, so its transform is not inlined. Then an exchange raises."""
+    model, x = nn.ModuleList([nn.Linear(37, 5), nn.Linear(37, 5)]), torch.randn(6, 37)
+
+    def train(model, state, x, heads):
+        grads = gs.grad(lambda model: sum(head(x).square().mean() for head in model[:heads]))(model)
+        return ADAMW.step(model, gs.clip_by_global_norm(grads, 0.1), state, donate=True)
+
+    def work(world):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        mine, step = copy.deepcopy(model), gs.jit(train)
+        state = ADAMW.init(mine)
+        for _ in range(5):
+            step(mine, state, gs.shard(x), 2 - world.rank)
+        assert is_one_graph(step) == (world.rank == 0)
+        assert world.rank == 0 or "unused=" in str(step.explain().eager)
+        before = copy.deepcopy((mine.state_dict(), state))
+        for parameter in mine.parameters():
+            parameter.data += world.rank
+        with pytest.raises(gs.ReplicaError):
+            step(mine, state, gs.shard(x), 2 - world.rank)
+        assert_same_bits([state, before[1]])
+        return before
+
+    try:
+        assert_same_bits(ranks(2, work))
+    finally:
+        ranks(2, lambda world: warnings.simplefilter("error"))
+
+
+def test_an_error_inside_the_graph_reaches_the_other_rank(ranks):
+    def work(world):
+        step, w = gs.jit(gs.grad(lambda w, index: w[index].sum())), torch.ones(3)
+        with without_inductor():
+            step(w, torch.tensor([0]))
+            if world.rank:
+                with pytest.raises(IndexError):
+                    step(w, torch.tensor([7]))
+            with pytest.raises(gs.MismatchError):
+                step(w, torch.tensor([1]))
+
+    ranks(2, work)
+
+
+def test_which_gradients_are_none_follows_the_counts(graphs):
+    model, x = nn.ModuleDict({"used": nn.Linear(3, 1), "idle": nn.Linear(3, 1)}).double(), randn(4, 3)
+    by_rows = gs.jit(gs.grad(lambda model, x: gs.Mean(model["used"](x).sum(), len(x))))
+    for rows in (4, 3, 2):
+        grads = by_rows(model, x[:rows])
+        assert grads["idle.bias"] is None
+        assert_exact(grads["used.weight"], x[:rows].mean(0, keepdim=True))
+    assert is_one_graph(by_rows)
+    assert by_rows(model, x[:0])["used.bias"] is None
+
+    by_mask = gs.jit(gs.grad(lambda model, keep: gs.Mean((model["used"](x) * keep).sum(), keep.sum())))
+    assert by_mask(model, torch.ones(4, 1))["used.bias"] == 1
+    assert by_mask(model, torch.zeros(4, 1))["used.bias"] is None
+    assert "but for its passes" in str(by_mask.explain())
+
+
+def test_modules_that_are_tied_or_hidden_are_not_inlined(graphs):
+    @dataclasses.dataclass
+    class Batch:
+        norm: nn.Module
+
+    first, second, x = nn.Linear(3, 3).double(), nn.Linear(3, 3).double(), randn(4, 3)
+    second.weight = first.weight
+    tied = gs.jit(gs.grad(lambda both: both["b"](both["a"](x)).sin().sum()))
+    grads = tied({"a": first, "b": second})
+    second(first(x)).sin().sum().backward()
+    assert_exact(grads, {"a": module_grads(first), "b": {"bias": second.bias.grad}})
+    assert "share a parameter" in str(tied.explain().eager)
+
+    batch = Batch(nn.BatchNorm1d(3).double())
+    hidden = gs.jit(gs.grad(lambda w, batch: batch.norm(x * w).sin().sum()))
+    hidden(randn(3), batch)
+    assert batch.norm.num_batches_tracked == 1
+    assert not is_one_graph(hidden)
+
+
+def test_parameters_of_another_shape_and_a_nested_apply(graphs):
+    step = gs.jit(lambda w, x: gs.grad(fit)(w, x))
+    for width in (2, 3, 4):
+        w, x = randn(width), randn(5, width)
+        assert_exact(step(w, x), torch.func.grad(fit)(w, x))
+    assert is_one_graph(step)
+
+
+def test_inductor_gives_each_gradient_its_own_memory():
+    grads = gs.grad(lambda p: (p[0] + p[1]).sin().sum() + p[2].sum(), compile=True)(
+        [randn(3) for _ in "abcde"]
+    )
+    assert len({grad.data_ptr() for grad in grads}) == 5
+    assert all(grad.is_contiguous() for grad in grads)
+
+
+def test_a_module_goes_stale_if_only_a_copy_in_the_graph_is_stepped(graphs):
+    model, x = nn.Linear(3, 1).double(), randn(4, 3)
+    params, apply = gs.functional(model)
+
+    def train(params, state):
+        clamped = {name: p.clamp(-1, 1) for name, p in params.items()}
+        return SGD.step(clamped, gs.grad(lambda p: apply(p, x).sum())(clamped), state)
+
+    step = gs.jit(train)
+    step(params, SGD.init(params))
+    assert is_one_graph(step)
+    with refused("gs.assign_params"):
+        model(x)
+
+
+def test_donated_trees_are_written_by_the_graph_itself(graphs):
+    def train(w, average, state, scale, x):
+        w, state = ADAMW.step(w, gs.grad(lambda w: fit(w["w"], x), loss_scale=scale)(w), state)
+        return w, {"w": average["w"].lerp(w["w"], 0.5)}, state, scale.update(gs.all_finite(w))
+
+    w, x, step = {"w": randn(3)}, randn(4, 3), gs.jit(train, donate_argnums=(0, 1, 2, 3))
+    carried = w, {"w": randn(3)}, ADAMW.init(w), gs.LossScale(growth_interval=1)
+    tensors = flatten(carried)[0]
+    for _ in range(2):
+        expected = train(*copy.deepcopy(carried), x)
+        with torch.profiler.profile(acc_events=True, record_shapes=True) as profile:
+            carried = step(*carried, x)
+        assert_exact(flatten(carried)[0], flatten(expected)[0])
+        assert all(new is old for new, old in zip(flatten(carried)[0], tensors, strict=True))
+    [by_host] = [event for event in profile.events() if event.name == "aten::_foreach_copy_"]
+    assert len([x for x in by_host.cpu_children if x.name == "aten::copy_"]) == 2  # The loss scale's.
+
+    swap = gs.jit(lambda a, b: (b, a), donate_argnums=(0, 1))
+    assert swap(torch.zeros(1), torch.ones(1)) == (1, 0)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_python_of_a_steady_call_does_not_grow_with_the_model(ranks, size):
+    def train(model, state, x):
+        value, grads = gs.value_and_grad(lambda model: model(x).square().mean())(model)
+        return *SGD.step(model, gs.clip_by_global_norm(grads, 1.0), state), value
+
+    def work(world):
+        step, counts = gs.jit(train), []
+        for layers in (2, 5):
+            model, calls = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))), []
+            state = SGD.init(model)
+
+            def note(frame, event, _, calls=calls):
+                if event == "call" and "gradsync" in frame.f_globals["__name__"]:
+                    calls.append(frame.f_globals["__name__"])
+
+            with without_inductor():
+                for _ in range(3):
+                    step(model, state, torch.ones(4, 2))
+                sys.setprofile(note)
+                step(model, state, torch.ones(4, 2))
+                sys.setprofile(None)
+            assert not [name for name in calls if "_optim" in name or "_step.arguments" in name]
+            counts.append(len(calls))
+        assert counts[0] == counts[1]
+
+    ranks(size, work)
