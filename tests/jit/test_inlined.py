@@ -3,6 +3,8 @@
 import collections
 import copy
 import dataclasses
+import os
+import signal
 import sys
 import warnings
 
@@ -128,8 +130,8 @@ def test_state_buffers_and_mixed_dtypes_on_ranks(ranks):
                 with pytest.raises(gs.ReplicaError, match="same"):
                     step((mine, extra), given, gs.shard(x))
                 given["same"] = state["same"]
+                mine[0].bias.data += world.rank
                 with pytest.raises(gs.ReplicaError, match=r"0\.bias"):
-                    mine[0].bias.data += world.rank
                     [step((mine, extra), given, gs.shard(x)) for _ in range(3)]
         torch.testing.assert_close(*results)
         assert results[0][1]["seen"] == 12
@@ -228,6 +230,46 @@ def test_an_error_inside_the_graph_reaches_the_other_rank(ranks):
                 step(w, torch.tensor([1]))
 
     ranks(2, work)
+
+
+def test_a_rank_that_is_lost_inside_the_graph_is_named(jobs):
+    def job(rank):
+        gs.init()
+        step, w = gs.jit(lambda w: w - gs.grad(torch.sum)(w)), torch.ones(3)
+        with without_inductor():
+            for _ in range(3):
+                w = step(w)
+            assert is_one_graph(step)
+            if rank:
+                os.kill(os.getpid(), signal.SIGKILL)
+            step(w)
+
+    error = jobs(2, job)[0].result
+    assert isinstance(error, gs.RankLostError)
+    assert "Rank 1 exited or was killed" in str(error)
+
+
+def test_collectives_between_the_transforms_stay_in_the_graph(ranks):
+    w, x = randn(3), randn(5, 3)
+
+    def train(w, x):
+        centred = x - gs.all_sum(x.sum(0)) / gs.all_sum(len(x))
+        grad = gs.grad(lambda w: gs.Mean.of(fit(w, centred), len(x)))(w)
+        return grad, gs.all_gather(x), gs.all_mean({"peak": x.max()})
+
+    def work(world):
+        step, on_a_group = gs.jit(train), gs.jit(lambda x: gs.all_sum(x, group=torch.distributed.group.WORLD))
+        with without_inductor():
+            found = step(w, gs.shard(x))
+            assert on_a_group(torch.ones(())) == 2
+            [slope] = torch.autograd.grad(gs.jit(gs.all_sum)(w.requires_grad_()).sum(), w)
+        assert_exact(slope, torch.autograd.grad(gs.all_sum(w).sum(), w)[0])
+        assert is_one_graph(step)
+        assert on_a_group.explain().eager.keys() == {"gs.all_sum"}
+        return found
+
+    expected = torch.func.grad(fit)(w, x - x.mean(0)), x, {"peak": (x[:3].max() + x[3:].max()) / 2}
+    assert_exact(ranks(2, work), [expected] * 2)
 
 
 def test_which_gradients_are_none_follows_the_counts(graphs):

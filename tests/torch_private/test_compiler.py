@@ -21,6 +21,7 @@ from gradsync._torch.compiler import (
     never_compile,
     never_inline,
     outside_dynamo,
+    run_while_tracing,
     tracing_saved_tensor_hooks,
     uses_cuda_graphs,
     vary_local_floats,
@@ -133,3 +134,14 @@ def test_draws_are_repeated():
         first = draw(torch.ones(64))
     with draws.replaying():
         assert torch.equal(draw(torch.ones(64)), first)
+
+
+def test_a_function_that_runs_while_tracing_is_called_each_time_and_never_guarded():
+    numbers = iter(range(1, 10))
+
+    @run_while_tracing
+    def draw():
+        return next(numbers)
+
+    compiled = torch.compile(lambda x: x * draw() + draw(), backend="eager", fullgraph=True)
+    assert [compiled(torch.tensor(10)), compiled(torch.tensor(20))] == [12, 22]

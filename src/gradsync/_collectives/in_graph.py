@@ -1,4 +1,4 @@
-"""gradsync's collectives inside a compiled loss.
+"""gradsync's collectives inside a compiled loss, or in a function that is one graph.
 
 A collective is one node of dynamo's graph. The compiler then runs its usual code on fake tensors, derivatives
 included, and each exchange in that becomes a call back to the host. So the exchanges are the eager ones,
@@ -19,7 +19,7 @@ from gradsync._guard.channel import Channel
 from gradsync._guard.channels import channel_of
 from gradsync._torch.host_calls import call_on_host
 from gradsync._tree.leaves import is_inexact
-from gradsync._tree.structure import Tree, map_leaves
+from gradsync._tree.structure import Tree, flatten, map_leaves
 from gradsync._tree.traced import is_known, plain, refilled, tensors_in, thawed
 from gradsync._wire.tensors import Collective, Operation, Reply, sum_with_flags
 
@@ -36,12 +36,14 @@ class Run(Protocol):
 
 
 def is_in_graph() -> bool:
-    """Whether dynamo is tracing the caller as part of a loss."""
-    return torch.compiler.is_dynamo_compiling() and tracing.is_active
+    """Whether dynamo is tracing the caller as part of such a graph."""
+    return torch.compiler.is_dynamo_compiling() and (tracing.is_active or tracing.is_inlining)
 
 
 def check_compilable(call: str, group: object) -> None:
-    if (tracing.is_trial or tracing.is_active) and (call not in FUNCTIONS or group is not None):
+    if (tracing.is_trial or tracing.is_active or tracing.is_inlining) and (
+        call not in FUNCTIONS or group is not None
+    ):
         what = f"{call} on a group of its own" if call in FUNCTIONS else call
         raise UsageError(f"{what} cannot be compiled. Call it outside fn, or use `compile=False`.")
 
@@ -55,12 +57,18 @@ def _of_tree(call: str, tree: Tree) -> list[Tensor]:
     tree = thawed(tree)
     if not is_known(tree):
         raise UsageError(f"{call} is compiled only for tensors and numbers in dicts, lists and tuples.")
-    return tensors_in(FUNCTIONS[call](map_leaves(_as_summand, tree)), tree, with_numbers=True)
+    return tensors_in(of_tensors(call, map_leaves(_as_summand, tree)), tree, with_numbers=True)
 
 
 def of_tensors(call: str, *args: Any) -> Any:
     """The collective called `call`, which takes and returns what a node can."""
-    return FUNCTIONS[call](*args)
+    if tracing.is_active:
+        return FUNCTIONS[call](*args)
+    with tracing.active():
+        result = FUNCTIONS[call](*args)
+    if any(isinstance(x, Tensor) and x.requires_grad for x in flatten(result)[0]):
+        raise UsageError(f"The derivative of {call} outside a loss cannot be compiled.")
+    return result
 
 
 NODES: list[Callable[..., Any]] = [_of_tree, of_tensors]

@@ -1,15 +1,10 @@
 """`gs.jit`.
 
-[Note: the graphs of a step]
-A training step is two kinds of graph, with the exchange between them:
+A function is compiled as one graph if it can be. See [Note: one graph] in `_step/inlined/program.py`.
+Clipping and `opt.step` are one node each in it (`_optim/in_graph.py`).
 
-    forward and backward passes  ->  exchange, behind its guards  ->  clipping, update, all other arithmetic
-
-Dynamo traces the function, and on each call checks every Python value and tensor that it read. It ends a
-graph at each call of gradsync's that needs the host (`boundary.py`), and that call then runs as it always
-does. So the guards of an exchange are the eager ones, and the ranks need not compile together. A transform
-compiles its own passes there, as under `compile=True` (`_step/compiled/`). Clipping and `opt.step` stay in
-the graph as one node each (`_optim/in_graph.py`).
+Otherwise dynamo ends a graph wherever it must, and at each call of gradsync's that needs the host
+(`boundary.py`). That call then runs as it always does, and a transform compiles as under `compile=True`.
 """
 
 import functools
@@ -48,9 +43,9 @@ def jit(
 ) -> "Jitted":
     """Compile a function that takes gradients and steps an optimizer.
 
-    It returns what `fn` would, to rounding. Each transform in it is compiled as under `compile=True`, and so
-    are clipping, `opt.step` and the arithmetic around them. What cannot be compiled runs eagerly between the
-    graphs. Floats among the arguments, such as a rate, may change without a new graph.
+    It returns what `fn` would, to rounding. Its transforms, collectives, clipping, `opt.step` and arithmetic
+    become one graph. What cannot be compiled splits that graph, and runs eagerly between the parts. Floats
+    among the arguments, such as a rate, may change without a new graph.
 
     Args:
         fn: A function of trees, modules and plain values.

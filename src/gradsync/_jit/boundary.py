@@ -1,4 +1,4 @@
-"""Where the graphs of a function under `gs.jit` end: at each call of gradsync's that needs the host."""
+"""Where a graph under `gs.jit` ends: at each call of gradsync's that needs the host."""
 
 import contextlib
 import functools
@@ -19,6 +19,8 @@ _TRACED = {"gs.Mean", "gs.LossScale", "gs.World", "gs.jit", "gs.Jitted"}
 _NODES = {"gs.all_finite", "gs.clip_by_global_norm", "gs.global_norm", "gs.Optimizer.step"}
 _COMPILING = {"gs.grad", "gs.value_and_grad", "gs.value_and_jacobian", "gs.Step.__call__"}
 """These run between the graphs too, but only to build and to call a graph of their own."""
+_INLINED = _COMPILING | {"gs.all_gather", "gs.all_mean", "gs.all_sum"}
+"""These stay in a function that is one graph, which calls back to the host for their exchanges."""
 
 
 @functools.cache
@@ -29,13 +31,13 @@ def mark_boundaries() -> None:
     for name, function in _public_functions():
         never_compile(function, callees=name != "gs.Step.__call__")  # That one leaves dynamo by itself.
         if name not in _NODES:
-            never_inline(function, functools.partial(_ends_graph, name in _COMPILING), f"<{name}>")
+            never_inline(function, functools.partial(_ends_graph, name in _INLINED), f"<{name}>")
 
 
-def _ends_graph(is_transform: bool) -> bool:
+def _ends_graph(can_be_inlined: bool) -> bool:
     """Dynamo asks this at each marked call. Where it has no graph yet, no backend will see its floats."""
     if tracing.is_inlining:
-        return tracing.is_between_transforms() and not is_transform
+        return tracing.is_between_transforms() and not can_be_inlined
     if ends := tracing.is_between_transforms() and torch.compiler.is_compiling():
         vary_local_floats()
     return ends

@@ -1,7 +1,7 @@
 """Leaving the results of a call in the memory of its donated arguments, so that their addresses stay.
 
-A function that is one graph writes them there itself, which saves their memory. Whatever that leaves, the host
-copies afterwards.
+A function that is one graph writes them there itself, which saves their memory. Whatever that leaves, the
+host copies afterwards.
 """
 
 from collections.abc import Sequence

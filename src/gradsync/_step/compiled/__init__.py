@@ -1,1 +1,1 @@
-"""The forward and backward passes as one compiled graph."""
+"""Compiling a loss and its backward passes. `_step/inlined/` puts them into the caller's graph if it can."""

@@ -1,4 +1,4 @@
-"""A transform under `compile=True` or `gs.jit`: the forward pass and the backward passes as one graph.
+"""A compiled transform that is not inlined: the forward and backward passes of each piece as one graph.
 
 Dynamo traces `fn` alone, and guards every Python value and captured tensor that it reads. Its graph is then
 run under the same passes as an eager call, while Inductor traces that. Each compilation follows a *trial*: an

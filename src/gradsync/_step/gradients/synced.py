@@ -197,7 +197,7 @@ def predivisor_of(wire: WireOptions) -> int:
 def take_means(
     plan: Plan, buffer: GradBuffer, summed: Tensor, channel: Channel, scale: Scalar, dtype: torch.dtype
 ) -> tuple[dict[str, Tensor], dict[str, Scalar], Scalar]:
-    """Divide the summed `buffer` by the global counts. Returns the losses' values, those counts, and the senders."""
+    """Divide the summed `buffer` by the global counts. Returns the values, those counts and the senders."""
     if channel.size > 1:
         plan.scalars.check_rows(summed, channel)
     totals, counts, senders = plan.scalars.unpack(summed)

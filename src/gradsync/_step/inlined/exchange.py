@@ -5,7 +5,7 @@ can meet.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from gradsync._step.state.transfer import StateChange, StateTransfer
 from gradsync._torch.host_calls import call_on_host
 from gradsync._tree.scalars import Scalar, on_host, vector
 from gradsync._tree.signature import Signature
-from gradsync._tree.structure import Tree, flatten
+from gradsync._tree.structure import flatten
 from gradsync._wire.grad_buffer import GradBuffer
 from gradsync._wire.reduction import Reduction
 
@@ -106,7 +106,7 @@ class StepExchange(NamedTuple):
 
 
 def trace_counts(plan: Plan, counts: Mapping[str, Scalar], like: Tensor) -> dict[str, Tensor]:
-    """Put the exchange of the counts into the graph. Returns each kind's over all ranks, as scalars `like` that."""
+    """Put the exchange of the counts into the graph. Returns the global ones, as scalars `like` that."""
     kinds, dtype, device = sorted({*plan.kinds.values()}), like.dtype, like.device
     fixed = {kind: count for kind, count in counts.items() if not isinstance(count, Tensor)}
     varying = [kind for kind in counts if kind not in fixed]
@@ -115,7 +115,7 @@ def trace_counts(plan: Plan, counts: Mapping[str, Scalar], like: Tensor) -> dict
         totals = total_counts(plan, run.channel, fixed | _read(dict(zip(varying, tensors, strict=True))))
         return [vector([totals[kind] for kind in kinds], dtype, device)]
 
-    given: Tree = [counts[kind] for kind in varying]
+    given: Any = [counts[kind] for kind in varying]
     [totals] = call_on_host(on_host, given, [like.new_empty(len(kinds))], are_new=True)
     return dict(zip(kinds, totals.unbind(), strict=True))
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -15,16 +15,12 @@ from gradsync._guard.channel import Channel
 from gradsync._step.compiled import backend
 from gradsync._step.compiled.passes import check_derivatives
 from gradsync._step.inlined.staging import Staging, plan_of
-from gradsync._step.inlined.traced import Stage, begin, end, trace
+from gradsync._step.inlined.traced import Stage, begin, end, stages
 from gradsync._step.inlined.trial import FunctionTrial
 from gradsync._torch.autograd import write_count
 from gradsync._torch.compiler import calls_transform
 from gradsync._torch.host_calls import HostFunction, Recording, recording
 from gradsync._tree.traced import leaves_by_path
-
-
-class _CompilerTrace(NamedTuple):
-    stages: Sequence[Stage]
 
 
 class InlinedGraph:
@@ -41,15 +37,16 @@ class InlinedGraph:
         check_derivatives(graph, trial.has_functions)
         channels = [channel if tried.call.options.sync else None for tried in transforms]
         plans = list(map(plan_of, transforms, channels))
-        self.is_synced = any(tried.call.options.sync for tried in transforms)
-        self.calls_python = any(channels) or any(node.target in in_graph.NODES for node in graph.nodes)
+        has_collectives = any(node.target in in_graph.NODES for node in graph.nodes)
+        self.is_synced = has_collectives or any(tried.call.options.sync for tried in transforms)
+        self.calls_python = has_collectives or any(channels)
         self.host_functions: list[HostFunction] = []
         self.inputs: list[list[fx.Node]] = []
         """For each transform, the nodes that it differentiates."""
         for node, tried in zip(begins, transforms, strict=True):
             found, params = leaves_by_path(node.args[1]), tried.call.params
             self.inputs.append([found[params.paths[index]] for index in params.inexact])
-        self.identities: list[fx.Node] = [x for node in ends for x in node.args[4]]  # type: ignore[union-attr]
+        self.identities: list[fx.Node] = [x for node in ends for x in node.args[4]]
         """The inputs that tell which modules `apply` runs."""
         self.has_state = [tried.call.options.has_state for tried in transforms]
         self._parts = list(zip(transforms, plans, channels, strict=True))
@@ -70,9 +67,9 @@ class InlinedGraph:
             calls, written = Recording(), list(itertools.compress(args, is_written))
             with contextlib.ExitStack() as exits:
                 exits.enter_context(Setting(recording, calls))
-                stages = [Staging(number, *part, written, exits) for number, part in enumerate(self._parts)]
-                with Setting(trace, _CompilerTrace(stages)):  # type: ignore[misc]
-                    outputs = function(*args)
+                staging = [Staging(number, *part, written, exits) for number, part in enumerate(self._parts)]
+                exits.enter_context(Setting[Sequence[Stage]](stages, staging))
+                outputs = function(*args)
             self.host_functions = calls.functions
             return *outputs, calls.token if calls.functions else None
 

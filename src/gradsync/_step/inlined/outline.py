@@ -23,6 +23,10 @@ class DynamoTrace:
         self.stages: list[Stage] = []
         self._trial, self._makes_leaves = trial, makes_leaves
 
+    def restart(self) -> None:
+        self.stages.clear()
+        tracing.in_loss = False
+
     def add_transform(self) -> tuple[int, tuple[Keys, ...], bool]:
         number = len(self.stages)
         if self._trial is not None and number == len(self._trial.transforms):

@@ -12,8 +12,8 @@ guards (`exchange.py`), so the ranks need not compile together. A world of one n
 A new graph takes three steps. A first trace shows that dynamo can follow the whole function, which therefore
 has no effect that could not be undone. A *trial* runs it eagerly (`trial.py`). A second trace builds on that.
 
-A transform whose work only the host can direct is not inlined, as with micro-batches, or where the other ranks
-decide which gradients are `None`. Its passes alone are then a graph (`_step/compiled/`).
+A transform whose work only the host can direct is not inlined, as with micro-batches, or where the other
+ranks decide which gradients are `None`. Its passes alone are then a graph (`_step/compiled/`).
 """
 
 import contextlib
@@ -40,7 +40,7 @@ from gradsync._step.compiled.handouts import HandoutUpdates, Stepped
 from gradsync._step.compiled.trial import HOOK
 from gradsync._step.inlined.graph import InlinedGraph
 from gradsync._step.inlined.outline import DynamoTrace
-from gradsync._step.inlined.traced import begin, end, trace
+from gradsync._step.inlined.traced import Stage, Trace, begin, end, stages, trace
 from gradsync._step.inlined.trial import FunctionTrial, try_function
 from gradsync._step.state.applied import Applied, leave_state_behind
 from gradsync._torch import host_calls
@@ -101,7 +101,7 @@ def _program(key: Hashable, world: Hashable, mode: str | None, find_steps: FindS
 class Program:
     def __init__(self, mode: str | None, find_steps: FindSteps) -> None:
         self.obstacle: str | None = None
-        """Why the function is not inlined. Its caller sets this, once another way has shown no fault in it."""
+        """Why it is not inlined. The caller sets this, once another way has run the function."""
         self._mode, self._find_steps, self._makes_leaves = mode, find_steps, False
         torch.compiler.allow_in_graph([*NODES, begin, end])
         self._entry = backend.with_own_graphs(_call, self._backend)
@@ -119,10 +119,12 @@ class Program:
         attempt, static_ints = _Attempt(), False
         while True:
             try:
+                dynamo = DynamoTrace(attempt.trial, self._makes_leaves)
                 with (
                     backend.settings(static_ints),
                     tracing.inlining(),
-                    Setting(trace, DynamoTrace(attempt.trial, self._makes_leaves)),
+                    Setting[Trace](trace, dynamo),
+                    Setting[Sequence[Stage]](stages, dynamo.stages),
                 ):
                     return self._call(attempt, invocation)
             except _NoGraph as error:
@@ -241,8 +243,7 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], f
 @run_while_tracing
 def _start_trace() -> None:
     """Dynamo may start again at any point. Outside `Program._compile` there is no trace, so this raises."""
-    trace.get().stages.clear()  # type: ignore[attr-defined]
-    tracing.in_loss = False
+    trace.get().restart()
 
 
 def _reason(failure: BaseException | None) -> str:

@@ -43,7 +43,7 @@ def plan_of(trial: TransformTrial, channel: Channel | None) -> Plan:
         return call.plan(trial.kinds)
     wire = call.wire_options(channel)
     state = call.replicated.transfer(trial.state, call.dtype, channel, wire.device)
-    plan = call.plan(trial.kinds, state and state.layout, wire)
+    plan = call.plan(trial.kinds, None if state is None else state.layout, wire)
     if TOTAL not in plan.layout.rows or plan.layout.placed_elsewhere:
         raise UsageError("It has no gradient on the device that the ranks exchange on.")
     if not trial.absent.isdisjoint(plan.layout.rows[TOTAL]):

@@ -36,15 +36,17 @@ class Stage(Protocol):
 
 
 class Trace(Protocol):
-    """One run through the function, by dynamo or by the compiler."""
+    """One run of dynamo's through the function. It adds a transform's `Stage` as it meets that."""
 
-    stages: Sequence[Stage]
+    def restart(self) -> None: ...
 
     def add_transform(self) -> tuple[int, tuple[Keys, ...], bool]:
         """Its number, the places of its modules, and whether `fn` may call `requires_grad_()`."""
 
 
 trace: ContextVar[Trace] = ContextVar("trace")
+stages: ContextVar[Sequence[Stage]] = ContextVar("stages")
+"""By the number of their transform. Dynamo and the compiler each have their own."""
 
 
 def inlined_call(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tree, ...]:
@@ -66,19 +68,19 @@ def inlined_call(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, An
             given[1] = refilled(state, tensors)
         losses, state, aux = split_result(config.fn(*given, **keywords), options)
         marked, applied = plain(mapped(_marked, losses)), tracing.applied[first:]
-        results = iter(end(number, marked, plain(state), _tensors_of(modules), applied))
+        results: Any = iter(end(number, marked, plain(state), _tensors_of(modules), applied))
     values = refilled(mapped(_without_count, losses), results, with_numbers=True)
     state = refilled(state, results)
     return values, state, mapped(detached, aux), mapped(lambda leaf: _gradient(leaf, results), params)
 
 
 def begin(number: int, *arguments: Tree) -> list[Tensor]:
-    return trace.get().stages[number].begin(*thawed(arguments))
+    return stages.get()[number].begin(*thawed(arguments))
 
 
 def end(number: int, losses: Tree, state: Tree, modules: Tree, applied: list[Tensor]) -> list[Tensor | None]:
     """`applied` only makes inputs of the graph. See `program.py`."""
-    return trace.get().stages[number].end(*thawed((losses, state, modules)))
+    return stages.get()[number].end(*thawed((losses, state, modules)))
 
 
 @run_while_tracing
