@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import optree
 import torch
 from torch.testing import assert_close
@@ -12,7 +13,7 @@ from examples import maml_sinusoid as maml
 
 def test_the_meta_gradient_is_that_of_an_update_written_by_hand():
     layers = optree.tree_map(lambda x: torch.randn_like(x).double() / 3, maml.initial_layers())
-    tasks = optree.tree_map(torch.Tensor.double, maml.draw_tasks(3, 5, 4))
+    tasks = optree.tree_map(torch.Tensor.double, maml.draw_tasks(np.random.default_rng(0), 3, 5))
     inner = gs.optimizer(torch.optim.SGD, lr=0.01)
     found = gs.grad(lambda layers: maml.adapted_errors(layers, tasks, inner, 2).sum())(layers)
 
@@ -28,12 +29,22 @@ def test_the_meta_gradient_is_that_of_an_update_written_by_hand():
     assert_close(found, structure.unflatten([x.grad for x in start]))
 
 
+def test_a_wave_whose_error_is_huge_or_nan_counts_as_diverged(monkeypatch, capsys):
+    errors = torch.tensor([0.5, 1, 2, 25, 1e6, torch.nan, torch.nan])
+    monkeypatch.setattr(maml, "adapted_errors", lambda *args: errors)
+    maml.report(None, None)
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["10", "inf", "25.000", "3"]
+
+
 def test_a_short_run_lowers_the_error(monkeypatch, capsys):
     monkeypatch.setattr(maml, "TEST_TASKS", 100)
 
-    def errors(steps):
-        monkeypatch.setattr(sys, "argv", [maml.__file__, "--steps", str(steps)])
+    def errors(*args):
+        monkeypatch.setattr(sys, "argv", [maml.__file__, *args])
         maml.main()
-        return [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:]]
+        return np.array([float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:]])
 
-    assert all(trained < 0.95 * untrained for trained, untrained in zip(errors(200), errors(0), strict=True))
+    # This early in training, further steps at the default rate overfit the five points.
+    assert errors("--steps=200")[0] < 0.95 * errors("--steps=0")[0]
+    slow = "--inner-rate=0.001"
+    assert (errors("--steps=200", slow) < 0.95 * errors("--steps=0", slow)).tolist() == [True] * 3
