@@ -4,7 +4,6 @@ One server imports torch and forks them, so that they start at once. Each leaves
 exit, as a script does.
 """
 
-import gc
 import json
 import os
 import signal
@@ -40,7 +39,7 @@ class Jobs:
     """`jobs(size, fn)` runs `fn(rank)` on `size` fresh processes, and returns how each one ended."""
 
     def __init__(self):
-        command = [sys.executable, "-c", "from tests.jobs import serve; serve()"]
+        command = [sys.executable, "-c", "import tests.preload, tests.jobs; tests.jobs.serve()"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._server = subprocess.Popen(command, cwd=ROOT, env=os.environ | ENV, text=True, **pipes)
 
@@ -65,9 +64,6 @@ class Jobs:
 
 
 def serve():
-    import torch._dynamo  # noqa: F401  (torch.func and the optimizers would import it on every rank)
-
-    gc.freeze()  # Or each rank would copy all of torch's objects, just to collect them at its exit.
     while request := sys.stdin.readline():
         folder, envs, stuck, deadline = json.loads(request)
         pids = []

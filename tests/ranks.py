@@ -1,6 +1,7 @@
 """A pool of real gloo ranks, started once and shared by the tests."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -9,14 +10,24 @@ import sys
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
 import gradsync as gs
+from gradsync._transport.transport import starting_threads_of
 
 TIMEOUT = 120
+MOST_THREADS = 50
+"""The ranks are replaced once one has more.
+
+Some groups outlive their job, in a cache or after an error, and each has a thread that keeps waking.
+Hundreds of them would take most of the machine.
+"""
+FRAMEWORKS = ["lightning", "transformers.modeling_utils", "transformers.trainer"]
+"""The ranks' server imports those that the collected tests have imported."""
 
 
 def free_port():
@@ -27,6 +38,9 @@ def free_port():
 
 def _serve(rank, pipe):
     """Run each job in a process group of its own, so that no test sees what another left behind."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    gc.freeze()  # The frameworks came after `tests.preload`.
     torch.set_num_threads(1)
     warnings.simplefilter("error")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank))
@@ -40,7 +54,8 @@ def _serve(rank, pipe):
             fn, args, size, port = cloudpickle.loads(job)
             os.environ.update(WORLD_SIZE=str(size), MASTER_PORT=str(port))
             torch.manual_seed(0)
-            reply = cloudpickle.dumps((True, fn(gs.init(device="cpu", timeout=60), *args)))
+            with starting_threads_of("gloo"):  # For the groups that the job makes, too.
+                reply = cloudpickle.dumps((True, fn(gs.init(device="cpu", timeout=60), *args)))
         except BaseException:
             reply = cloudpickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)
@@ -50,10 +65,11 @@ def _serve(rank, pipe):
             return
         if dist.is_initialized():
             dist.destroy_process_group()
-        if "torch.distributed.tensor" in sys.modules:
-            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+        _clear_sharding_prop_cache()  # It would give the next job this one's meshes, which compare equal.
 
-            _clear_sharding_prop_cache()  # It would give the next job this one's meshes, which compare equal.
+
+def _threads_of(process):
+    return len(list(Path(f"/proc/{process.pid}/task").glob("*")))
 
 
 class Pool:
@@ -63,8 +79,11 @@ class Pool:
         self.workers = []
 
     def __call__(self, size, fn, *args):
+        if any(_threads_of(process) > MOST_THREADS for process, _ in self.workers):
+            self.close()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "tests.ranks"])  # Each rank would take seconds.
+        frameworks = [name for name in FRAMEWORKS if name in sys.modules]
+        context.set_forkserver_preload(["tests.preload", "tests.ranks", *frameworks])
         started = len(self.workers)
         for rank in range(started, size):
             ours, theirs = context.Pipe()
