@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import io
 import os
 import shutil
@@ -20,6 +21,7 @@ def main(folder: str, parent_pipe: int) -> None:
     """Join the other ranks, run the job in `folder`, and leave the outcome there."""
     threading.Thread(target=_end_with_the_launcher, args=(folder, parent_pipe), daemon=True).start()
     faulthandler.enable()
+    gc.freeze()  # Looking for garbage among torch's own objects would slow the job, and most of all its exit.
     streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
     for stream in streams:  # Whole lines at a time, so that those of two ranks do not mix.
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True, write_through=False)
