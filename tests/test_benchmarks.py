@@ -1,6 +1,6 @@
 """The suite runs, and its candidates agree on their gradients. No time is asserted."""
 
-from tests.examples.common import run
+from tests.examples.common import run, run_forked
 
 
 def test_the_suite_prints_its_table():
@@ -12,8 +12,8 @@ def test_the_suite_prints_its_table():
     ]
 
 
-def test_the_profile_finds_each_stage_of_a_step():
-    table = run("../benchmarks/stages", "--seconds", "0", "adamw", ranks=2).stdout
+def test_the_profile_finds_each_stage_of_a_step(jobs):
+    table = run_forked(jobs, "../benchmarks/stages", "--seconds", "0", "adamw")
     times = [line.split("|")[2].strip() for line in table.splitlines() if line.startswith("|")][2:]
     assert len(times) == 8
     assert all(times)

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if examples(path.read_text())]
 
 
+@pytest.mark.usefixtures("graphs")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):

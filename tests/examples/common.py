@@ -1,13 +1,17 @@
 """Running an example as its users do, and comparing ranks with one process."""
 
+import contextlib
+import io
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 from torch.testing import assert_close
 
+from tests.jobs import results_of
 from tests.reference import assert_same_bits
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -27,6 +31,22 @@ def run(script, *args, ranks=None):
             process.terminate()  # Unlike a kill, this lets torchrun end its workers.
     assert process.returncode == 0, err
     return subprocess.CompletedProcess(command, 0, out, err)
+
+
+def run_forked(jobs, script, *args, ranks=2):
+    """What `examples/<script>.py` prints as the main program of `ranks` processes with torchrun's variables.
+
+    They are forks, which saves each of them the seconds that importing torch takes.
+    """
+
+    def job(rank):
+        path = EXAMPLES / f"{script}.py"
+        sys.argv, sys.path = [str(path), *args], [str(path.parent), *sys.path]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(path), run_name="__main__")
+        return output.getvalue()
+
+    return "".join(results_of(jobs(ranks, job, deadline=240)))
 
 
 def changes(output):

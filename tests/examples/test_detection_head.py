@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import gradsync as gs
 from examples import detection_head
-from tests.examples.common import assert_ranks_match, changes, run
+from tests.examples.common import assert_ranks_match, changes, run_forked
 from tests.reference import module_grads
 
 
@@ -62,6 +62,6 @@ def test_calling_the_predictor_itself_is_an_error_that_names_its_parameters():
         gs.grad(loss)(params)
 
 
-def test_the_script_learns_under_torchrun():
-    output = run("detection_head", ranks=2).stdout
+def test_the_script_learns_on_ranks(jobs):
+    output = run_forked(jobs, "detection_head")
     assert [after < 0.6 * before for before, after in changes(output)] == [True, True, True]

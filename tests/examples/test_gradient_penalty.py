@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from examples import gradient_penalty
-from tests.examples.common import assert_ranks_match, changes, run
+from tests.examples.common import assert_ranks_match, changes, run_forked
 
 
 def plain_training(generator, critic, batches):
@@ -49,6 +49,6 @@ def test_training_equals_one_process(ranks, size, norm):
     assert_ranks_match(results, outcome(plain_training))
 
 
-def test_the_script_learns_under_torchrun():
-    [(before, after)] = changes(run("gradient_penalty", ranks=2).stdout)
+def test_the_script_learns_on_ranks(jobs):
+    [(before, after)] = changes(run_forked(jobs, "gradient_penalty"))
     assert after < 0.5 * before

@@ -5,7 +5,7 @@ import torch
 
 import gradsync as gs
 from examples import simclr
-from tests.examples.common import assert_ranks_match, changes, run
+from tests.examples.common import assert_ranks_match, changes, run_forked
 from tests.reference import module_grads, randn
 
 
@@ -29,7 +29,7 @@ def test_two_steps_equal_one_process(ranks, engine, shards):
     assert_ranks_match(results, (loss.detach(), module_grads(model), dict(model.named_buffers())))
 
 
-def test_the_script_learns_features_under_torchrun():
-    (untrained, trained), (_, with_all_labels) = changes(run("simclr", ranks=2).stdout)
+def test_the_script_learns_features_on_ranks(jobs):
+    (untrained, trained), (_, with_all_labels) = changes(run_forked(jobs, "simclr"))
     assert trained > untrained + 0.05
     assert with_all_labels > 0.95

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import gradsync as gs
 from examples import span_head
-from tests.examples.common import assert_ranks_match, changes, run
+from tests.examples.common import assert_ranks_match, changes, run_forked
 from tests.reference import module_grads
 
 OUT = span_head.LENGTH
@@ -35,6 +35,6 @@ def test_the_staged_backward_equals_one_process(ranks, size):
     assert_close([result[2] for result in results], hidden.grad.tensor_split(size), rtol=0, atol=1e-12)
 
 
-def test_the_script_learns_under_torchrun():
-    output = run("span_head", ranks=2).stdout
+def test_the_script_learns_on_ranks(jobs):
+    output = run_forked(jobs, "span_head")
     assert [after < 0.2 * before for before, after in changes(output)] == [True, True]

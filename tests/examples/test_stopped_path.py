@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import gradsync as gs
 from examples import stopped_path
-from tests.examples.common import assert_ranks_match, changes, run
+from tests.examples.common import assert_ranks_match, changes, run_forked
 
 
 def batch_labelled(rows, dtype=torch.float64):
@@ -74,7 +74,7 @@ def test_a_float16_overflow_on_one_rank_skips_the_step_on_all(ranks):
     assert_ranks_match(ranks(2, job), (model.state_dict(), torch.tensor(2.0**15)), tolerance=0)
 
 
-def test_the_script_learns_and_verifies_itself_under_torchrun():
-    output = run("stopped_path", ranks=2).stdout
+def test_the_script_learns_and_verifies_itself_on_ranks(jobs):
+    output = run_forked(jobs, "stopped_path")
     assert [after < 0.6 * before for before, after in changes(output)] == [True, True]
     assert "2 ranks against one process: equal" in output

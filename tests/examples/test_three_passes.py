@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import gradsync as gs
 from examples import three_passes
-from tests.examples.common import assert_ranks_match, changes, run
+from tests.examples.common import assert_ranks_match, changes, run_forked
 from tests.reference import module_grads
 
 
@@ -50,6 +50,6 @@ def test_three_losses_of_one_transform_give_the_same_gradient(ranks, size, engin
     assert_ranks_match(results, module_grads(model))
 
 
-def test_the_script_learns_under_torchrun():
-    [(before, after)] = changes(run("three_passes", ranks=4).stdout)
+def test_the_script_learns_on_ranks(jobs):
+    [(before, after)] = changes(run_forked(jobs, "three_passes", ranks=4))
     assert after < 0.05 * before

@@ -1,7 +1,6 @@
 """`GradSyncStrategy` on two ranks, against plain autograd in one process."""
 
 import csv
-import sys
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from tests.integrations.common import (
     overflowing_rows,
     spying,
 )
-from tests.jobs import run_all
+from tests.jobs import results_of
 from tests.reference import assert_exact, assert_same_bits, randn, refused
 
 with isolated():
@@ -301,17 +300,14 @@ def test_a_world_of_one(ranks):
     assert_exact(ranks(1, job)[0], one_process(ROWS.split(2))[0])
 
 
-def test_lightning_starts_the_ranks_itself(tmp_path):
-    script = f"""
-import torch
-from tests.integrations.test_lightning import *
+def test_lightning_starts_the_ranks_itself(jobs):
+    def job(_):
+        module = Regression(make_net())
+        fit(module, strategy=GradSyncStrategy(start_method="fork"), gradient_clip_val=CLIP)
+        return module.net.state_dict()
 
-module = Regression(make_net())
-fit(module, strategy=GradSyncStrategy(start_method="fork"), gradient_clip_val=CLIP)
-torch.save(module.net.state_dict(), {str(tmp_path / "weights")!r})
-"""
-    run_all([sys.executable, "-c", script])
-    assert_exact(torch.load(tmp_path / "weights"), one_process(ROWS.split(4))[0])
+    [weights] = results_of(jobs(1, job, variables=lambda *_: {}, deadline=180))
+    assert_exact(weights, one_process(ROWS.split(4))[0])
 
 
 def test_the_wrappers_options_are_refused():

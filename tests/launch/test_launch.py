@@ -12,6 +12,7 @@ import torch.distributed as dist
 from jupyter_client.manager import start_new_kernel
 
 import gradsync as gs
+from tests.jobs import ROOT
 
 
 def traces(pid):
@@ -157,7 +158,7 @@ def test_a_script_needs_no_guard_and_its_ranks_die_with_it(tmp_path):
 
 class Notebook:
     def __init__(self):
-        self.manager, self.client = start_new_kernel(startup_timeout=120)
+        self.manager, self.client = start_new_kernel(startup_timeout=120, cwd=ROOT)
 
     def run(self, code, on_output=lambda text: None):
         """Run a cell, calling `on_output` with all its output so far; return that, and its traceback."""
@@ -237,14 +238,17 @@ def test_in_a_real_kernel(notebook, tmp_path):
 
 COMPILED_CELL = """
 import torch, gradsync as gs
+from tests.reference import without_inductor
 
 SCALE = 2.0
 
 def work():
     global SCALE
     step = gs.grad(lambda w: SCALE * torch.sin(w), compile=True)
-    first, SCALE = step(torch.zeros(())), 5.0
-    return first.item(), step(torch.zeros(())).item()
+    with without_inductor() as graphs:
+        first, SCALE = step(torch.zeros(())), 5.0
+        assert graphs
+        return first.item(), step(torch.zeros(())).item()
 
 print(gs.launch(work, nprocs=1), SCALE)
 """

@@ -407,7 +407,7 @@ def test_a_parameter_that_forward_writes_is_right_alone_and_an_error_if_ranks_dr
     assert_exact(results, [grads_of(model)] * 2)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.usefixtures("graphs")
 def test_a_compiled_step_takes_the_module_and_writes_its_buffers():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()).double()
     model.idle = nn.Parameter(randn(2))

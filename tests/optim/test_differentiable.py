@@ -177,7 +177,7 @@ def test_meta_gradients_across_ranks(ranks):
     assert_close(ranks(2, on_rank), [[expected] * 2] * 2, rtol=1e-5, atol=1e-8)
 
 
-def test_a_compiled_transform_differentiates_the_step():
+def test_a_compiled_transform_differentiates_the_step(graphs):
     start = {"w": double(2), "b": double()}
     bias = gs.mask(start, only="b")
 
@@ -195,6 +195,7 @@ def test_a_compiled_transform_differentiates_the_step():
         meta,
     )
     assert_close(gs.grad(outer, compile=True)(meta, task), expected, rtol=1e-5, atol=1e-8)
+    assert graphs
 
 
 @every_setting

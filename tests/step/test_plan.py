@@ -1,6 +1,7 @@
 """What is remembered between calls, and what a call leaves behind."""
 
 import collections
+import functools
 import itertools
 import sys
 from pathlib import Path
@@ -106,15 +107,19 @@ def test_the_next_call_works_after_an_interrupt_at_any_line(engine):
     places = (str(Path(gs.__file__).parent), "contextlib.py", "_functorch", "grad_mode.py")
     step(params)
 
+    @functools.cache
+    def is_traced(file):
+        return any(place in file for place in places)
+
     def interrupt_at(target):
         lines = itertools.count()
 
         def trace(frame, event, _):
             if event == "line" and next(lines) == target:
                 raise KeyboardInterrupt
-            return trace if any(place in frame.f_code.co_filename for place in places) else None
+            return trace
 
-        return trace
+        return lambda frame, *_: trace if is_traced(frame.f_code.co_filename) else None
 
     for line in itertools.count():
         sys.settrace(interrupt_at(line))
