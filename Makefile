@@ -34,8 +34,10 @@ bench: $(VENV)/.dev $(VENV)/.jax
 gpu-check:
 	PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON) -m gpu_check
 
-# One empty file for each extra records that it is installed.
+# One empty file for each extra records that it is installed. pip would compile the bytecode on one core.
+# As pip does, this passes over the few files that are written for another version of Python.
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.jax: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile torch==$(TORCH) --editable ".[$*]"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ $(VENV)/lib || true
 	touch $@
