@@ -24,7 +24,7 @@ MOST_THREADS = 50
 """The ranks are replaced once one has more.
 
 Some groups outlive their job, in a cache or after an error, and each has a thread that keeps waking.
-Hundreds of them would take most of the machine.
+They would pile up over the session, and slow every later test.
 """
 FRAMEWORKS = ["lightning", "transformers.modeling_utils", "transformers.trainer"]
 """The ranks' server imports those that the collected tests have imported."""
