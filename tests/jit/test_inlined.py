@@ -17,6 +17,7 @@ from gradsync._tree.structure import flatten
 from tests.reference import (
     assert_exact,
     assert_same_bits,
+    counting,
     module_grads,
     plain_grad,
     randn,
@@ -314,6 +315,21 @@ def test_parameters_of_another_shape_and_a_nested_apply(graphs):
         w, x = randn(width), randn(5, width)
         assert_exact(step(w, x), torch.func.grad(fit)(w, x))
     assert is_one_graph(step)
+
+
+def test_where_dynamo_stands_aside_the_step_runs_eagerly(graphs):
+    def train(w, x):
+        return SGD.step(w, gs.grad(lambda w: fit(w, x), compile=True)(w), {"": {}}, donate=True)[0]
+
+    w, x, step = randn(3), randn(4, 3), gs.jit(train)
+    expected = w - 0.1 * torch.func.grad(fit)(w, x)
+    with counting() as operators:
+        assert_exact(step(w.clone(), x), expected)
+    assert (operators["mv"], graphs) == (2, [])
+    assert_exact(step(w.clone(), x), expected)
+    assert is_one_graph(step)
+    with torch.compiler.set_stance("eager_on_recompile"):
+        assert_exact(step(w.clone(), x.repeat(2, 1)), expected)
 
 
 def test_inductor_gives_each_gradient_its_own_memory():

@@ -50,10 +50,10 @@ class Step:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fn, options, _ = self._config
-        if not (options.compile or tracing.is_jitting or tracing.is_trial) or is_nested() or is_turned_off():
-            return self._run(args, kwargs)
-        if tracing.is_trial:
+        if tracing.is_trial and not is_nested():
             return self._result(try_transform(self._config, args, kwargs))
+        if not (options.compile or tracing.is_jitting) or is_nested() or is_turned_off():
+            return self._run(args, kwargs)
         program, obstacle = None, obstacle_in(options) or obstacle_among(args, kwargs)
         if obstacle is None:
             program = program_of((code_of(fn), options.cache_key))

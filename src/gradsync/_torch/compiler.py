@@ -103,11 +103,15 @@ def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractCo
 
 
 def is_turned_off() -> bool:
-    """Whether the user has turned `torch.compile` off, as `TORCH_COMPILE_DISABLE=1` does."""
+    """Whether the user has turned `torch.compile` off, as `TORCH_COMPILE_DISABLE=1` does.
+
+    So does a dispatch mode, such as a counter of FLOPs, which must see every operator.
+    """
     from torch._dynamo import config, eval_frame
 
     is_disabled = config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-    return bool(is_disabled or eval_frame._stance.stance == "force_eager")
+    has_mode = torch._C._len_torch_dispatch_stack() > 0
+    return bool(is_disabled or has_mode or eval_frame._stance.stance == "force_eager")
 
 
 def vary_local_floats(restarts: bool = True) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from gradsync._autodiff.tracing import tracing
+from gradsync._errors import UsageError
 from gradsync._torch.compiler import (
     compile_graph,
     compiler_settings,
@@ -33,6 +34,12 @@ def with_own_graphs(function: Any, backend: Callable[..., Any]) -> Callable[...,
 def settings(static_ints: bool = False) -> contextlib.AbstractContextManager[Any]:
     """Enclose a call that may compile."""
     return compiler_settings(VERSIONS, static_ints)
+
+
+def check_traced() -> None:
+    """Such a function starts with this. Its nodes mean nothing if dynamo lets it run as it is."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise UsageError("Dynamo declined to trace it, as it does under some stances of `set_stance`.")
 
 
 def lack_of_memory(error: BaseException | None) -> BaseException | None:

@@ -9,7 +9,7 @@ from gradsync._autodiff import inner, tags
 from gradsync._autodiff.recompute import regions
 from gradsync._collectives import in_graph
 from gradsync._collectives.averaging import divisor
-from gradsync._step.compiled import nested
+from gradsync._step.compiled import backend, nested
 from gradsync._tree.structure import Tree
 from gradsync._tree.traced import mapped
 from gradsync._values.mean import Mean, as_given
@@ -27,6 +27,7 @@ def traced(
 
     Dynamo allows that only for a tensor that the graph has made, and only if no output then requires grad.
     """
+    backend.check_traced()
     if makes_leaves:
         args, kwargs = mapped(made_in_graph, (args, kwargs))
     result = fn(*args, **kwargs)

@@ -235,6 +235,7 @@ _NO_CHANNEL = Channel(None)
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], finish: Finish | None) -> Any:
+    backend.check_traced()
     _start_trace()
     result = fn(*args, **kwargs)
     return result if finish is None else finish(result, args)
