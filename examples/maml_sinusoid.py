@@ -61,12 +61,16 @@ def meta_train(inner, steps, rng):
         errors = adapted_errors(layers, tasks, inner, steps=1)
         return gs.Mean(errors.sum(), len(errors))
 
-    layers, meta_grad = initial_layers(), gs.grad(meta_loss, engine="autograd")
-    opt = gs.optimizer(torch.optim.Adam, lr=1e-3, fused=True)
+    opt = gs.optimizer(torch.optim.Adam, lr=1e-3)
+
+    @gs.jit
+    def meta_step(layers, opt_state, tasks):
+        return opt.step(layers, gs.grad(meta_loss)(layers, tasks), opt_state, donate=True)
+
+    layers = initial_layers()
     opt_state = opt.init(layers)
     for _ in range(steps):
-        grads = meta_grad(layers, gs.shard(draw_tasks(rng, TASKS, TRAIN_SHOTS)))
-        layers, opt_state = opt.step(layers, grads, opt_state, donate=True)
+        layers, opt_state = meta_step(layers, opt_state, gs.shard(draw_tasks(rng, TASKS, TRAIN_SHOTS)))
     return layers
 
 

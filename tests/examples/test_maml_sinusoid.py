@@ -36,7 +36,7 @@ def test_a_wave_whose_error_is_huge_or_nan_counts_as_diverged(monkeypatch, capsy
     assert capsys.readouterr().out.splitlines()[-1].split() == ["10", "inf", "25.000", "3"]
 
 
-def test_a_short_run_lowers_the_error(monkeypatch, capsys):
+def test_a_short_run_lowers_the_error(graphs, monkeypatch, capsys):
     monkeypatch.setattr(maml, "TEST_TASKS", 100)
 
     def errors(*args):
@@ -48,3 +48,4 @@ def test_a_short_run_lowers_the_error(monkeypatch, capsys):
     assert errors("--steps=200")[0] < 0.95 * errors("--steps=0")[0]
     slow = "--inner-rate=0.001"
     assert (errors("--steps=200", slow) < 0.95 * errors("--steps=0", slow)).tolist() == [True] * 3
+    assert len(graphs) == 2  # Each run's whole step is one graph.
