@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import logging
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ from tests.reference import (
     plain_grad,
     randn,
     refused,
+    small_buckets,
     without_inductor,
 )
 
@@ -190,12 +192,16 @@ def test_options_and_the_constants_of_apply_are_compared_between_ranks(ranks):
 
 
 def test_inductor_keeps_replicas_equal_when_the_ranks_compile_differently(ranks):
-    """One rank has an idle parameter, so its transform is not inlined. Then an exchange raises."""
-    model, x = nn.ModuleList([nn.Linear(37, 5), nn.Linear(37, 5)]), torch.randn(6, 37)
+    """One rank has an idle parameter, which splits its loop. Then an exchange raises."""
+    model, x = nn.ModuleList([nn.Linear(37, 5), nn.Linear(37, 5).bfloat16()]), torch.randn(6, 37)
+
+    def loss(model, x, heads):
+        return sum(head(x.to(head.bias.dtype)).square().mean() for head in model[:heads])
 
     def train(model, state, x, heads):
-        grads = gs.grad(lambda model: sum(head(x).square().mean() for head in model[:heads]))(model)
-        return ADAMW.step(model, gs.clip_by_global_norm(grads, 0.1), state, donate=True)
+        for _ in range(1):
+            grads = gs.clip_by_global_norm(gs.grad(loss)(model, x, heads), 0.1)
+            ADAMW.step(model, grads, state, donate=True)
 
     def work(world):
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -282,6 +288,9 @@ def test_which_gradients_are_none_follows_the_counts(graphs):
         assert_exact(grads["used.weight"], x[:rows].mean(0, keepdim=True))
     assert is_one_graph(by_rows)
     assert by_rows(model, x[:0])["used.bias"] is None
+    compiled = len(graphs)
+    assert by_rows(model, x)["used.bias"] == 1
+    assert len(graphs) == compiled  # Its first graphs still serve.
 
     by_mask = gs.jit(gs.grad(lambda model, keep: gs.Mean((model["used"](x) * keep).sum(), keep.sum())))
     assert by_mask(model, torch.ones(4, 1))["used.bias"] == 1
@@ -330,6 +339,94 @@ def test_where_dynamo_stands_aside_the_step_runs_eagerly(graphs):
     assert is_one_graph(step)
     with torch.compiler.set_stance("eager_on_recompile"):
         assert_exact(step(w.clone(), x.repeat(2, 1)), expected)
+
+
+def test_the_trial_of_a_whole_step_leaves_no_trace(graphs):
+    class Log(dict):
+        steps, logger = 0, logging.getLogger()
+
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    model, teacher, log = Counting(3, 1), nn.Parameter(torch.zeros(1), requires_grad=False), Log()
+    model.calls, model.constant = 0, nn.Buffer(torch.ones(1))
+    params, apply = gs.functional(model)
+
+    def train(params, x):
+        teacher.data = teacher.data + 1
+        log.steps += 1
+        target = apply(params, 2 * x)
+        grads = gs.grad(lambda p: (apply(p, x) * target).sum())(params)
+        teacher.grad = grads["bias"] if teacher.grad is None else teacher.grad + grads["bias"]
+
+    step = gs.jit(train)
+    step(params, torch.zeros(1, 3))
+    assert is_one_graph(step)
+    assert (teacher, teacher.grad, log.steps, model.calls) == (1, params["bias"], 1, 2)
+
+
+def test_a_module_with_declared_buffers_is_inlined(graphs):
+    model, step = nn.Linear(3, 1), gs.jit(gs.grad(lambda model: model(model.points).sum()))
+    model.points = nn.Buffer(torch.ones(2, 3))
+    assert step(model)["bias"] == 2
+    assert is_one_graph(step)
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"wire_dtype": torch.float32}], ids=str)
+def test_a_buffer_of_several_buckets(ranks, options):
+    params, x = {"a": randn(3, 3), "b": randn(3), "c": randn(3)}, randn(6, 3)
+
+    def loss(p, x):
+        return fit(p["b"], x @ p["a"] + p["c"])
+
+    def work(world):
+        with small_buckets(), without_inductor():
+            step = gs.jit(gs.grad(loss, **options))
+            found = [(step.__wrapped__ if n > world.rank else step)(params, gs.shard(x)) for n in (0, 1, 0)]
+        assert is_one_graph(step)
+        return found
+
+    results, tolerance = ranks(2, work), 1e-6 if "wire_dtype" in options else 1e-12
+    assert_same_bits(results)
+    torch.testing.assert_close(
+        results[0], [plain_grad(lambda p: loss(p, x), params)] * 3, rtol=0, atol=tolerance
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
+def test_what_dynamo_does_not_guard_is_checked_on_each_call(graphs):
+    model, x = nn.Linear(3, 1).double(), randn(4, 3)
+
+    def error(model, target):
+        return (model(x) - target).square().mean()
+
+    step = gs.jit(gs.grad(error))
+    step(model, randn(4, 1).requires_grad_())
+    assert_exact(step(model, model(x + 1)), gs.grad(error)(model, model(x + 1)))
+    with refused("computed from the parameters"):
+        gs.grad(error, compile=True)(model, model(x + 1))
+
+    descend, w = gs.jit(lambda w, old: (w - gs.grad(fit)(w, x), old), donate_argnums=0), randn(3)
+    w, _ = descend(w, randn(3))
+    before = w.clone()
+    assert_exact(descend(w, w.detach()), (before - torch.func.grad(fit)(before, x), before))
+
+    params, apply = gs.functional(model)
+    through_apply = gs.jit(gs.grad(lambda p: apply(p, x).sum()))
+    assert through_apply(params)["bias"] == 4
+    model.bias.register_hook(torch.neg)
+    assert through_apply(params)["bias"] == -4
+
+
+def test_a_parameter_inside_an_object_in_the_aux_is_detached(graphs):
+    @dataclasses.dataclass
+    class Aux:
+        bias: torch.Tensor
+
+    step = gs.jit(gs.grad(lambda model: (model.bias.sum(), Aux(model.bias)), has_aux=True))
+    assert not step(nn.Linear(1, 1))[1].bias.requires_grad
 
 
 def test_inductor_gives_each_gradient_its_own_memory():

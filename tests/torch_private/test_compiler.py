@@ -22,9 +22,11 @@ from gradsync._torch.compiler import (
     never_inline,
     outside_dynamo,
     run_while_tracing,
+    storage_ids,
     tracing_saved_tensor_hooks,
     uses_cuda_graphs,
     vary_local_floats,
+    without_compiling,
 )
 from gradsync._torch.draws import Draws
 
@@ -145,3 +147,17 @@ def test_a_function_that_runs_while_tracing_is_called_each_time_and_never_guarde
 
     compiled = torch.compile(lambda x: x * draw() + draw(), backend="eager", fullgraph=True)
     assert [compiled(torch.tensor(10)), compiled(torch.tensor(20))] == [12, 22]
+
+
+def test_without_compiling_runs_only_the_graphs_that_exist():
+    compiled = torch.compile(
+        lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager", fullgraph=True
+    )
+    running, x = without_compiling(compiled), torch.zeros(())
+    assert [running(x), compiled(x), running(x), running(x.double())] == [0, 1, 1, 0]
+
+
+def test_storage_ids_are_equal_for_views_alone():
+    x, y = torch.zeros(2), torch.zeros(2)
+    whole, view, other = storage_ids([x, x[1:], y])
+    assert whole == view != other

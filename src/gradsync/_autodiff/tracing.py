@@ -10,7 +10,7 @@ from gradsync._autodiff.interrupts import repair_if_interrupted
 from gradsync._torch.compiler import run_while_tracing
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Report:
     """What the calls of one function under `gs.jit` have compiled, and why they ran parts eagerly."""
 

@@ -20,7 +20,8 @@ _NODES = {"gs.all_finite", "gs.clip_by_global_norm", "gs.global_norm", "gs.Optim
 _COMPILING = {"gs.grad", "gs.value_and_grad", "gs.value_and_jacobian", "gs.Step.__call__"}
 """These run between the graphs too, but only to build and to call a graph of their own."""
 _INLINED = _COMPILING | {"gs.all_gather", "gs.all_mean", "gs.all_sum"}
-"""These stay in a function that is one graph, which calls back to the host for their exchanges."""
+_INLINED |= {f"gs.{kind}.{method}" for kind in ("Apply", "ApplyWithState") for method in ("__call__", "call")}
+"""These stay in a function that is one graph, which calls back to the host for any exchange."""
 
 
 @functools.cache

@@ -203,7 +203,7 @@ class Apply(_Caller):
         return self._call(params, fn, is_whole=False)
 
     def _call(self, params: Tensors, fn: Callable[[Any], _T], is_whole: bool) -> _T:
-        if tracing.is_active:
+        if tracing.is_active or tracing.is_inlining:
             return self._traced(fn, params, {})[0]
         call = StatelessCall(*self._prepare(params))
         output = self._run(call, fn, is_whole)
@@ -232,7 +232,7 @@ class ApplyWithState(_Caller):
     def _call(
         self, params: Tensors, state: Tensors, fn: Callable[[Any], _T], is_whole: bool
     ) -> tuple[_T, Tensors]:
-        if tracing.is_active:
+        if tracing.is_active or tracing.is_inlining:
             return self._traced(fn, params, copied(state))
         binding, leaves, calls = self._prepare(params)
         check_names(state, self._state_names, binding.buffer_names, "state")

@@ -1,9 +1,10 @@
 """The size of a gradient tree: its norm, whether it is finite, and clipping. None reads on the host."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
 from gradsync._optim import in_graph
+from gradsync._step.inlined.program import CannotInline
 from gradsync._torch.dtensor import shards_of
 from gradsync._torch.func import func_level
 from gradsync._torch.optim import multiply_each, norm_each
@@ -43,6 +45,9 @@ def global_norm(tree: Tree) -> Tensor:
     """
     if in_graph.is_in_graph():
         return in_graph.measure("gs.global_norm", tree)
+    if in_graph.is_left_out():
+        with contextlib.suppress(CannotInline):
+            return cast(Tensor, in_graph.run_alone("gs.global_norm", global_norm, tree))
     return _norm(_batches(*flatten(tree)), "global_norm")
 
 
@@ -72,6 +77,9 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
         return in_graph.clip(grads, max_norm)
     if not isinstance(max_norm, numbers.Real) or not float(max_norm) >= 0:
         raise UsageError(f"max_norm is {max_norm!r}. Use a Python number, 0 or more.")
+    if in_graph.is_left_out():
+        with contextlib.suppress(CannotInline):
+            return in_graph.run_alone("gs.clip_by_global_norm", clip_by_global_norm, grads, max_norm)
     return _clipped(grads, max_norm)
 
 

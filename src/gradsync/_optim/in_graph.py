@@ -17,15 +17,13 @@ from gradsync._autodiff.scope import is_nested
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._step.compiled.handouts import Stepped
-from gradsync._torch.compiler import number_as_tensor, uses_cuda_graphs
+from gradsync._step.inlined.program import CannotInline, Invocation, program_of
+from gradsync._torch.compiler import number_as_tensor, outside_dynamo, uses_cuda_graphs
 from gradsync._tree.structure import Tree, flatten, map_tensors
 from gradsync._tree.traced import MODULE, is_known, plain, refilled, tensors_in, thawed
 
 REFUSAL = "gradsync runs eagerly: "
 """How a node's reason begins, so that it can be found among dynamo's words."""
-UNTRACED = (
-    "Dynamo has left its caller alone, as it does one with a transform in a loop. Make that body a function."
-)
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What the nodes run, by the names that messages give them."""
 
@@ -33,6 +31,26 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 def is_in_graph() -> bool:
     """Whether dynamo is tracing the caller for `gs.jit`."""
     return torch.compiler.is_dynamo_compiling() and tracing.is_between_transforms()
+
+
+def is_left_out() -> bool:
+    """Whether the caller runs under `gs.jit`, but untraced, as a loop does that has a split in it."""
+    is_outside = tracing.is_jitting and not (tracing.is_trial or torch.compiler.is_compiling())
+    return is_outside and tracing.is_between_transforms() and not is_nested()
+
+
+def run_alone(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` as a graph of its own, or raise `CannotInline`.
+
+    Its eager bits may differ from the compiled ones, which another rank gets whose step is not split.
+    """
+    program = program_of((name, tracing.report), find_steps)
+    try:
+        return outside_dynamo()(program.run, Invocation(function, args, kwargs))
+    except CannotInline as error:
+        program.obstacle = str(error)
+        tracing.report.eager.setdefault(name, program.obstacle)
+        raise
 
 
 def measure(name: str, tree: Tree) -> Tensor:

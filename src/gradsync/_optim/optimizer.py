@@ -22,6 +22,7 @@ from gradsync._optim.recipe import Leaf, Recipe
 from gradsync._optim.skipping import check_skip, step_unless
 from gradsync._optim.third_party_sharded import Route, Routes, keeping_random_state, together
 from gradsync._optim.torch_state import DEFAULTS, allocated_state, is_builtin
+from gradsync._step.inlined.program import CannotInline
 from gradsync._tree.distributed import has_distributed, like, local_of
 from gradsync._tree.leaves import is_inexact
 from gradsync._tree.modules import Parameters
@@ -153,8 +154,19 @@ class Optimizer:
             tracing.is_trial and not is_nested()
         ):  # The graph has the step, and nothing is shown by its values.
             return params, opt_state
-        if tracing.is_jitting:
-            tracing.report.eager.setdefault("opt.step", in_graph.UNTRACED)
+        if in_graph.is_left_out():
+            with contextlib.suppress(CannotInline):
+                arguments = params, grads, opt_state
+                stepped: tuple[Tree, OptState] = in_graph.run_alone(
+                    "opt.step",
+                    self.step,
+                    *arguments,
+                    lr_scale=lr_scale,
+                    hyper=hyper,
+                    skip=skip,
+                    donate=donate,
+                )
+                return stepped
         check_skip(skip)
         if hyper:
             check_hyper(self._cls, {**self._hyper, **hyper})

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -42,7 +42,8 @@ def compile_graph(
     is_deterministic: bool,
     calls_python: bool,
 ) -> Callable[..., Sequence[Any]]:
-    """What `torch.compile` does with a graph from dynamo. If it `is_deterministic`, tuning changes no bit.
+    """What `torch.compile` does with a graph from dynamo. If it `is_deterministic`, neither tuning
+    nor fusion changes a bit, so ranks whose graphs are cut differently still agree.
 
     On a CPU, calling the kernels from C++ saves a tenth of a small step. That wrapper refuses some graphs,
     and may crash in one that `calls_python`.
@@ -58,6 +59,7 @@ def compile_graph(
         build = cast(Any, config).patch(enable_autograd_cache=False)(build)
     # Dynamo's guards have checked the sizes of the inputs already.
     options = mode_options(mode) | {"size_asserts": False, "deterministic": is_deterministic}
+    options["emulate_precision_casts"] = is_deterministic
     if (
         not calls_python
         and len(inputs) <= _FEW_INPUTS
@@ -105,13 +107,13 @@ def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractCo
 def is_turned_off() -> bool:
     """Whether the user has turned `torch.compile` off, as `TORCH_COMPILE_DISABLE=1` does.
 
-    So does a dispatch mode, such as a counter of FLOPs, which must see every operator.
+    So does a forced backend, and a dispatch mode, such as a counter of FLOPs, which must see every operator.
     """
     from torch._dynamo import config, eval_frame
 
     is_disabled = config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-    has_mode = torch._C._len_torch_dispatch_stack() > 0
-    return bool(is_disabled or has_mode or eval_frame._stance.stance == "force_eager")
+    has_mode, stance = torch._C._len_torch_dispatch_stack() > 0, eval_frame._stance
+    return bool(is_disabled or has_mode or stance.stance == "force_eager" or stance.backend)
 
 
 def vary_local_floats(restarts: bool = True) -> None:
@@ -153,6 +155,18 @@ def number_as_tensor(number: Any) -> Tensor:
     """A number, which may vary from call to call, as a 0-d tensor. The compiler follows a product."""
     tensor: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * number
     return tensor
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a graph that dynamo has for `function`, if one fits, and otherwise `function` itself."""
+    from torch._dynamo import run
+
+    return cast(Callable[..., Any], run(function))
+
+
+def storage_ids(tensors: Iterable[Tensor]) -> Iterator[int]:
+    """`id(x.untyped_storage())` in effect, in a third of the time."""
+    return map(cast(Any, torch._C)._storage_id, tensors)
 
 
 def run_while_tracing(function: _T) -> _T:

@@ -17,7 +17,7 @@ MODULE = "<module>"
 UNKNOWN = "<unknown>"
 """What a plain tree has in place of anything that cannot go into a node."""
 _NUMBERS = (int, float, SymInt, SymFloat)
-_LEAVES = (Tensor, nn.Parameter, float, int, bool, str, type(None))
+_LEAVES = (Tensor, nn.Parameter, nn.Buffer, float, int, bool, str, type(None))
 
 
 def plain(tree: Tree) -> Tree:

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import logging
 import numbers
 import operator
 import pathlib
@@ -36,9 +37,13 @@ _RECORDS = ("SimpleNamespace", "UserDict", "Namespace")
 
 
 class Snapshot:
-    """What `fn` and `batch` can reach, as it is now."""
+    """What `fn` and `batch` can reach, as it is now.
 
-    def __init__(self, fn: Any, batch: Any) -> None:
+    One that `precedes_compiling` is for a trial that may write tensors, and that dynamo can follow.
+    """
+
+    def __init__(self, fn: Any, batch: Any, precedes_compiling: bool = False) -> None:
+        self._precedes_compiling = precedes_compiling
         self.obstacle = ""
         """Why a run could not be undone, if something was found that cannot be saved."""
         self._saved: list[tuple[str, Callable[[], bool], Callable[[], object]]] = []
@@ -77,7 +82,11 @@ class Snapshot:
     def _enter(self, item: Any) -> Iterable[Any]:
         """Save `item` itself, and return what it holds."""
         kind, package = type(item).__name__, _package(type(item))
-        if isinstance(item, Tensor):  # A trial refuses every write, so there is nothing to restore.
+        if self._precedes_compiling and isinstance(item, logging.Logger):  # Dynamo follows no call of one.
+            return ()
+        if self._precedes_compiling and isinstance(item, Tensor):
+            self._save_tensor(item)
+        elif isinstance(item, Tensor):  # A trial refuses every write, so there is nothing to restore.
             count = _unobserved_write_count(item)
             self._saved.append(("a tensor", lambda: _unobserved_write_count(item) == count, lambda: None))
         elif isinstance(item, type):
@@ -88,7 +97,10 @@ class Snapshot:
         elif isinstance(item, tuple):
             return item
         elif isinstance(item, dict | list | set | collections.deque):
-            return self._save_contents(f"a {kind}", item)
+            attributes = (
+                self._save_contents(f"a {kind}'s attributes", vars(item)) if hasattr(item, "__dict__") else ()
+            )
+            return [*self._save_contents(f"a {kind}", item), *attributes]
         elif isinstance(item, types.FunctionType):
             return self._variables(item)
         elif isinstance(item, types.MethodType):
@@ -112,7 +124,8 @@ class Snapshot:
                 return [*attributes, type(item)]
             self.obstacle = f"fn can reach a {kind}, which has no `__dict__`"
         elif package in ("torch", "gradsync"):
-            return (getattr(item, "__wrapped__", None),)
+            applied = getattr(item, "_module", None) if self._precedes_compiling else None
+            return getattr(item, "__wrapped__", None), applied
         else:
             self.obstacle = f"fn can reach a {kind}, which may have state of its own"
         return ()
@@ -121,6 +134,18 @@ class Snapshot:
         package = _package(kind)
         is_library = package in ("torch", "gradsync", "numpy") or package in sys.stdlib_module_names
         return (package in self._packages and not is_library) or _is_users_code(kind)
+
+    def _save_tensor(self, tensor: Tensor) -> None:
+        """Save what an assignment replaces. `_torch/writes.py` undoes the writes into its memory."""
+        self._save_contents("a tensor's attributes", vars(tensor))
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_leaf and tensor.layout is torch.strided:
+            data = tensor.data
+
+            def has_its_data() -> bool:
+                return tensor.untyped_storage() is data.untyped_storage() and tensor.shape == data.shape
+
+            self._saved.append(("a tensor", has_its_data, functools.partial(setattr, tensor, "data", data)))
+            self._save_variable("grad", lambda: tensor.grad, functools.partial(setattr, tensor, "grad"))
 
     def _save_state(self, what: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         state = read()

@@ -77,7 +77,9 @@ def checkpoint(fn: Callable[..., _T], *args: Any) -> _T:
         output = fn(*args)
         end_region()
         return output
-    if tracing.is_active or tracing.is_trial or is_forward_mode() or not torch.is_grad_enabled():
+    # A graph recomputes nothing under a loss's own torch.func transform, so its trial need not either.
+    is_watched = tracing.is_trial and func_level() > max([0, *(scope.level for scope in active_scopes())])
+    if tracing.is_active or is_watched or is_forward_mode() or not torch.is_grad_enabled():
         return fn(*args)
     tensors: list[Tensor] = []
     replay = Replay(fn, args, tensors)

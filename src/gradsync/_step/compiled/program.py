@@ -6,6 +6,7 @@ eager run of the same call, which names the losses and raises the usual errors.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -26,7 +27,8 @@ from gradsync._step.arguments.call import Call, Piece, split_result
 from gradsync._step.compiled import backend
 from gradsync._step.compiled.entry import NODES, traced
 from gradsync._step.compiled.gradient_graph import OTHER_LOSSES, GradientGraph, Trial, distinct_masks
-from gradsync._step.compiled.trial import HOOK, running_trial
+from gradsync._step.compiled.inputs import InputChecks
+from gradsync._step.compiled.trial import running_trial
 from gradsync._step.forward import Forward, dry_run, run_eagerly
 from gradsync._step.gradients.backward import run_backward
 from gradsync._step.gradients.local import LeafSums
@@ -35,7 +37,7 @@ from gradsync._step.losses.parse import PLAIN, parse
 from gradsync._step.planning.plan import EVERY_KIND, TOTAL
 from gradsync._step.planning.weighting import Weighting, by_global_counts, read_on_host
 from gradsync._torch import host_calls
-from gradsync._torch.autograd import any_has_hooks, write_counts
+from gradsync._torch.autograd import write_counts
 from gradsync._torch.compiler import as_parameter, is_turned_off, vary_local_floats
 from gradsync._torch.profiler import named_range
 from gradsync._transport.world import default_group, job_size
@@ -53,8 +55,6 @@ def run_compiled(call: Call, piece: Piece, state: Tree) -> Iterator[Forward]:
     """
     writes, obstacle = write_counts(call.inputs), _known_obstacle(call)
     try:
-        if not obstacle and call.owned and any_has_hooks([call.originals[n] for n in call.owned]):
-            raise _CannotCompile(HOOK)
         forward = None if obstacle else _run_graph(call, piece, state)
     except _CannotCompile as error:
         if not tracing.is_jitting:
@@ -129,7 +129,7 @@ def _compile_and_run(call: Call, piece: Piece, state: Tree) -> Forward:
 
 
 def _run_trial(call: Call, piece: Piece, state: Tree) -> Trial:
-    before, snapshot = call.user_collectives(), Snapshot(call.fn, call.batch(piece))
+    before, snapshot = call.user_collectives(), Snapshot(call.fn, call.batch(piece), precedes_compiling=True)
     for passed in call.modules.passed:
         snapshot.add(passed.module)
     with (
@@ -260,6 +260,8 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
         raise UsageError("This call needs a new graph, and so a trial.")
     if tracing.is_jitting:
         vary_local_floats()
+    leaves = set(map(id, attempt.leaves))
+    checks = InputChecks(module, inputs, [place for place, x in enumerate(inputs) if id(x) in leaves])
     graph = GradientGraph(
         module, inputs, attempt.call, attempt.piece, attempt.leaves, attempt.names, attempt.trial
     )
@@ -270,6 +272,7 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
 
     def run(*args: Any) -> Sequence[Any]:
         running = _attempt.get()
+        checks.check(args, itertools.chain(*graph.applied.values()))
         running.graph = graph
         with Setting(host_calls.running, (graph.host_functions, running)):
             outputs = compiled(*args)

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradsync._autodiff.forward.snapshot import Snapshot
-from gradsync._autodiff.graph import reachable, user_function_name
+from gradsync._autodiff.graph import Graph, user_function_name
+from gradsync._autodiff.scope import Phase, active_scopes
 from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
+from gradsync._torch.autograd import next_node_number
 from gradsync._torch.interception import BeforeCollectives
 
 HOOK = "A hook on a parameter cannot be compiled. Use `masks`, or `compile=False`."
@@ -20,13 +22,21 @@ HOOK = "A hook on a parameter cannot be compiled. Use `masks`, or `compile=False
 class TrialChecks(TorchFunctionMode):
     """Watches the trial for what the compiler would get wrong with no error."""
 
-    has_functions = False
-    """Whether it ran the backward of a user's own `autograd.Function`."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_functions = False
+        """Whether it ran the backward of a user's own `autograd.Function`."""
+        self._first_node = next_node_number()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.grad:
-            self.has_functions |= any(map(user_function_name, reachable(root.grad_fn for root in args[0])))
-        if func is Tensor.register_hook and args[0].is_leaf:
+        if func is torch.autograd.grad or func is torch.autograd.backward:
+            graph = Graph(args[0], self._first_node)
+            self.has_functions |= any(map(user_function_name, graph.nodes))
+            if graph.has_older_nodes():  # The real call has yet to go through those.
+                kwargs |= {"retain_graph": True}
+        # A backward pass puts hooks of gradsync's own on the leaves.
+        is_forward = all(scope.phase is Phase.FORWARD for scope in active_scopes())
+        if func is Tensor.register_hook and args[0].is_leaf and is_forward:
             raise UsageError(HOOK)
         return func(*args, **(kwargs or {}))
 

@@ -1,7 +1,6 @@
 """From dynamo's graph of a function to one in which its transforms do their work."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from gradsync._step.compiled.passes import check_derivatives
 from gradsync._step.inlined.staging import Staging, plan_of
 from gradsync._step.inlined.traced import Stage, begin, end, stages
 from gradsync._step.inlined.trial import FunctionTrial
-from gradsync._torch.autograd import write_count
 from gradsync._torch.compiler import calls_transform
 from gradsync._torch.host_calls import HostFunction, Recording, recording
 from gradsync._tree.traced import leaves_by_path
@@ -51,7 +49,7 @@ class InlinedGraph:
         self.has_state = [tried.call.options.has_state for tried in transforms]
         self._parts = list(zip(transforms, plans, channels, strict=True))
 
-    def rewrite(self, module: fx.GraphModule) -> None:
+    def rewrite(self, module: fx.GraphModule, written_places: Sequence[int]) -> None:
         body = fx.Graph()
         results: Any = body.graph_copy(module.graph, {})
         body.output(results)
@@ -60,11 +58,8 @@ class InlinedGraph:
         if not calls_transform(body):  # torch.func refuses the checkpoint's hooks.
             recompute_regions(function)
 
-        examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-        is_written = [isinstance(x, Tensor) and write_count(x) > 0 for x in examples]
-
         def staged(*args: Any) -> tuple[Any, ...]:
-            calls, written = Recording(), list(itertools.compress(args, is_written))
+            calls, written = Recording(), [args[place] for place in written_places]
             with contextlib.ExitStack() as exits:
                 exits.enter_context(Setting(recording, calls))
                 staging = [Staging(number, *part, written, exits) for number, part in enumerate(self._parts)]

@@ -18,6 +18,7 @@ ranks decide which gradients are `None`. Its passes alone are then a graph (`_st
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -37,15 +38,19 @@ from gradsync._recent import keep_recent
 from gradsync._step.compiled import backend
 from gradsync._step.compiled.entry import NODES
 from gradsync._step.compiled.handouts import HandoutUpdates, Stepped
-from gradsync._step.compiled.trial import HOOK
+from gradsync._step.compiled.inputs import InputChecks
 from gradsync._step.inlined.graph import InlinedGraph
 from gradsync._step.inlined.outline import DynamoTrace
 from gradsync._step.inlined.traced import Stage, Trace, begin, end, stages, trace
 from gradsync._step.inlined.trial import FunctionTrial, try_function
 from gradsync._step.state.applied import Applied, leave_state_behind
 from gradsync._torch import host_calls
-from gradsync._torch.autograd import any_has_hooks
-from gradsync._torch.compiler import keep_float_outputs_varying, run_while_tracing, vary_local_floats
+from gradsync._torch.compiler import (
+    keep_float_outputs_varying,
+    run_while_tracing,
+    vary_local_floats,
+    without_compiling,
+)
 from gradsync._torch.profiler import named_range
 from gradsync._transport.world import default_group
 from gradsync._wire.tensors import Operation
@@ -79,7 +84,8 @@ class _Attempt:
     has_started: bool = False
     channel: Channel = field(init=False)
     applied: Sequence[Sequence[Applied]] = ()
-    piece_number: None = None
+    piece_number: int | None = None
+    """This and `derivatives` are for the collectives. An inlined transform has no pieces."""
     derivatives: dict[object, tuple[Operation, Operation]] = field(default_factory=dict)
 
 
@@ -88,7 +94,7 @@ _attempt: ContextVar[_Attempt] = ContextVar("attempt")
 
 def program_of(key: Hashable, find_steps: FindSteps | None = None) -> "Program":
     """The graphs of the functions that share `key`, on the job as it is now."""
-    channel = default_group() and channel_of(None)
+    channel = _channel_with_peers()
     world = channel and (channel.rank, channel.size, channel.has_peers)
     return _program(key, world, tracing.mode, find_steps)
 
@@ -99,19 +105,22 @@ def _program(key: Hashable, world: Hashable, mode: str | None, find_steps: FindS
 
 
 class Program:
+    """The graphs of one function."""
+
     def __init__(self, mode: str | None, find_steps: FindSteps) -> None:
         self.obstacle: str | None = None
-        """Why it is not inlined. The caller sets this, once another way has run the function."""
+        """Why it gets no new graph. The caller sets this, once another way has run the function."""
         self._mode, self._find_steps, self._makes_leaves = mode, find_steps, False
         torch.compiler.allow_in_graph([*NODES, begin, end])
-        self._entry = backend.with_own_graphs(_call, self._backend)
+        self._compiling = backend.with_own_graphs(_traced, self._backend)
+        self._running = without_compiling(self._compiling)
 
     def run(self, invocation: Invocation) -> Any:
         """The result of the call, or `CannotInline`."""
+        with contextlib.suppress(_NoGraph):
+            return _enter(self._running, _Attempt(), invocation)
         if self.obstacle is not None:
             raise CannotInline(self.obstacle)
-        with contextlib.suppress(_NoGraph):
-            return self._call(_Attempt(), invocation)
         with backend.compiling:
             return self._compile(invocation)
 
@@ -126,12 +135,12 @@ class Program:
                     Setting[Trace](trace, dynamo),
                     Setting[Sequence[Stage]](stages, dynamo.stages),
                 ):
-                    return self._call(attempt, invocation)
+                    return _enter(self._compiling, attempt, invocation)
             except _NoGraph as error:
                 failure = error.__cause__
             if attempt.needs_trial and attempt.trial is None:
                 try:
-                    attempt = _Attempt(try_function(*invocation[:3]))
+                    attempt = _Attempt(try_function(invocation.fn, invocation.args, invocation.kwargs))
                 except Exception as error:  # If it is fn's own, the other way raises it again.
                     raise backend.lack_of_memory(error) or CannotInline(str(error)) from error
             elif "requires_grad_()" in str(failure) and not self._makes_leaves:
@@ -141,66 +150,48 @@ class Program:
             else:
                 raise CannotInline(_reason(failure))
 
-    def _call(self, attempt: _Attempt, invocation: Invocation) -> Any:
-        try:
-            with Setting(_attempt, attempt):
-                return self._entry(*invocation)
-        except Exception as error:
-            if attempt.has_started:
-                raise
-            raise backend.lack_of_memory(error) or _NoGraph() from error
-        finally:
-            if tracing.differentiated:
-                differentiated.update(tracing.differentiated)
-            tracing.applied, tracing.differentiated, tracing.in_loss = [], [], False
-
     def _backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Any]]:
         attempt = _attempt.get()
-        if attempt.trial is None and module.graph.find_nodes(op="call_function", target=begin):
+        vary_local_floats(restarts=attempt.trial is not None)
+        if attempt.trial is None:
             attempt.needs_trial = True
-            vary_local_floats(restarts=False)
             raise UsageError("This call needs a new graph, and so a trial.")
-        vary_local_floats()
         keep_float_outputs_varying(module)
-        trial = attempt.trial or FunctionTrial([], has_functions=False)
-        channel = channel_of(None) if default_group() else None
-        graph = InlinedGraph(
-            module, trial, channel if channel and (channel.size > 1 or channel.has_peers) else None
-        )
-        runner = _Runner(
-            module, inputs, graph, HandoutUpdates(module, inputs, self._find_steps(module), graph.inputs)
-        )
-        graph.rewrite(module)
-        runner.compiled = backend.build(
-            module, inputs, self._mode, is_replicated=tracing.is_jitting, calls_python=graph.calls_python
-        )
-        graph.forget_trial()
-        return runner.run
+        graph = InlinedGraph(module, attempt.trial, _channel_with_peers())
+        return _Runner(module, inputs, graph, self._find_steps(module), self._mode).run
 
 
 class _Runner:
-    """Runs one graph, with what must happen on the host before and after it."""
-
-    compiled: Callable[..., Sequence[Any]]
+    """Compiles one graph, and runs it with what must happen on the host before and after."""
 
     def __init__(
-        self, module: fx.GraphModule, inputs: list[Any], graph: InlinedGraph, updates: HandoutUpdates
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        graph: InlinedGraph,
+        stepped: Stepped,
+        mode: str | None,
     ) -> None:
         places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
-        self._graph, self._updates = graph, updates
+        self._graph, self._updates = graph, HandoutUpdates(module, inputs, stepped, graph.inputs)
+        self._checks = InputChecks(
+            module, inputs, [places[x] for nodes in graph.inputs for x in nodes if x in places]
+        )
         self._identities = [places[node] for node in dict.fromkeys(graph.identities)]
-        self._differentiated = [places[node] for nodes in graph.inputs for node in nodes if node in places]
-        self._differentiated = [place for place in self._differentiated if inputs[place].requires_grad]
         self._applied: dict[Hashable, Sequence[Sequence[Applied]]] = {}
         """What a run means for its modules, by those. One graph serves all modules that are built alike."""
+        graph.rewrite(module, self._checks.written)
+        self._compiled = backend.build(
+            module, inputs, mode, is_replicated=tracing.is_jitting, calls_python=graph.calls_python
+        )
+        graph.forget_trial()
 
     def run(self, *args: Any) -> Sequence[Any]:
         attempt, graph = _attempt.get(), self._graph
-        if self._differentiated and any_has_hooks(list(map(args.__getitem__, self._differentiated))):
-            raise UsageError(HOOK)
         attempt.applied = self._modules(
             attempt, tuple(weakref.ref(args[place]) for place in self._identities)
         )
+        self._checks.check(args, itertools.chain(*attempt.applied))
         attempt.has_started, attempt.trial = True, None
         channel = attempt.channel = channel_of(None) if graph.is_synced else _NO_CHANNEL
         with channel.reserved() if channel.has_peers else contextlib.nullcontext():
@@ -210,21 +201,20 @@ class _Runner:
                     Setting(host_calls.running, (graph.host_functions, attempt)),
                     named_range("compiled graph", "step"),
                 ):
-                    *outputs, _ = self.compiled(*args)
+                    *outputs, _ = self._compiled(*args)
             except BaseException as error:
                 channel.fail(error, is_sending=True)
                 raise
         self._updates.after(args)
-        for applied, has_state in zip(attempt.applied, graph.has_state, strict=True):
-            if has_state:
-                leave_state_behind(applied)
+        for applied in itertools.compress(attempt.applied, graph.has_state):
+            leave_state_behind(applied)
         return outputs
 
     def _modules(self, attempt: _Attempt, key: Hashable) -> Sequence[Sequence[Applied]]:
         if attempt.trial is not None:
-            keep_recent(self._applied, key, [x.applied for x in attempt.trial.transforms], backend.VERSIONS)
-        if not self._identities:
-            return [()] * len(self._graph.inputs)
+            # Only an `apply` makes the key, so a module that was passed must not be among these.
+            found = [x.applied if self._identities else () for x in attempt.trial.transforms]
+            keep_recent(self._applied, key, found, backend.VERSIONS)
         if key not in self._applied:
             attempt.needs_trial = True
             raise UsageError("This call has other modules, and so needs a trial.")
@@ -234,7 +224,28 @@ class _Runner:
 _NO_CHANNEL = Channel(None)
 
 
-def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], finish: Finish | None) -> Any:
+def _channel_with_peers() -> Channel | None:
+    channel = channel_of(None) if default_group() else _NO_CHANNEL
+    return channel if channel.size > 1 or channel.has_peers else None
+
+
+def _enter(entry: Callable[..., Any], attempt: _Attempt, invocation: Invocation) -> Any:
+    try:
+        with Setting(_attempt, attempt):
+            return entry(*invocation)
+    except Exception as error:
+        if attempt.has_started:
+            raise
+        raise backend.lack_of_memory(error) or _NoGraph() from error
+    finally:
+        if tracing.differentiated:
+            differentiated.update(tracing.differentiated)
+        tracing.applied, tracing.differentiated, tracing.in_loss = [], [], False
+
+
+def _traced(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], finish: Finish | None
+) -> Any:
     backend.check_traced()
     _start_trace()
     result = fn(*args, **kwargs)
@@ -243,7 +254,7 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], f
 
 @run_while_tracing
 def _start_trace() -> None:
-    """Dynamo may start again at any point. Outside `Program._compile` there is no trace, so this raises."""
+    """Dynamo may start again at any point."""
     trace.get().restart()
 
 

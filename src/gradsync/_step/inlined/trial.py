@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradsync._autodiff.forward.snapshot import Snapshot
 from gradsync._autodiff.generators import devices_in_use, keeping_generators
@@ -21,9 +21,12 @@ from gradsync._step.losses.parse import Kinds
 from gradsync._step.pipeline import Finished, run_call
 from gradsync._step.planning.plan import TOTAL
 from gradsync._step.state.applied import Applied
+from gradsync._torch.compiler import storage_ids
 from gradsync._torch.writes import undoing_writes
 from gradsync._transport.world import job_size
+from gradsync._tree.objects import map_deep
 from gradsync._tree.structure import Tree
+from gradsync._tree.traced import mapped
 from gradsync._values.microbatches import Microbatches
 
 
@@ -53,8 +56,9 @@ _transforms: ContextVar[list[TransformTrial]] = ContextVar("transforms")
 def try_function(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> FunctionTrial:
     """Run `fn` on this rank alone, and undo what it changes. `opt.step` changes nothing there."""
     transforms: list[TransformTrial] = []
+    snapshot = Snapshot(fn, [*args, *kwargs.values()], precedes_compiling=True)
     with contextlib.ExitStack() as stack:
-        checks = stack.enter_context(running_trial(Snapshot(fn, [*args, *kwargs.values()]), is_optional=True))
+        checks = stack.enter_context(running_trial(snapshot, is_optional=True))
         for device in devices_in_use():
             stack.enter_context(keeping_generators(device))
         with alone(keep_collectives=job_size() > 1), undoing_writes(), Setting(_transforms, transforms):
@@ -75,6 +79,10 @@ def try_transform(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, A
         raise UsageError(
             "One of its modules is distributed, or is in something other than a dict, list or tuple."
         )
+    hidden: list[Tensor] = []
+    mapped(lambda x: isinstance(x, Tensor) or map_deep(hidden.append, x), accumulator.aux)
+    if set(storage_ids(hidden)).intersection(storage_ids(call.modules.parameters if hidden else ())):
+        raise UsageError("Its aux has a module's parameter in an object, where a graph cannot detach it.")
     absent = frozenset(call.optional).difference(result.rows.get(TOTAL, ()))
     places = tuple(found[passed.module] for passed in call.modules.passed)
     _transforms.get().append(
