@@ -39,7 +39,9 @@ def settings(static_ints: bool = False) -> contextlib.AbstractContextManager[Any
 def check_traced() -> None:
     """Such a function starts with this. Its nodes mean nothing if dynamo lets it run as it is."""
     if not torch.compiler.is_dynamo_compiling():
-        raise UsageError("Dynamo declined to trace it, as it does under some stances of `set_stance`.")
+        raise UsageError(
+            "Dynamo declined to trace it, as it does past its limit of graphs, or under `set_stance`."
+        )
 
 
 def lack_of_memory(error: BaseException | None) -> BaseException | None:

@@ -272,7 +272,8 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequenc
 
     def run(*args: Any) -> Sequence[Any]:
         running = _attempt.get()
-        checks.check(args, itertools.chain(*graph.applied.values()))
+        tried = running.trial.forward.applied if running.trial else ()
+        checks.check(args, itertools.chain(tried, *graph.applied.values()))
         running.graph = graph
         with Setting(host_calls.running, (graph.host_functions, running)):
             outputs = compiled(*args)

@@ -47,6 +47,7 @@ from gradsync._step.state.applied import Applied, leave_state_behind
 from gradsync._torch import host_calls
 from gradsync._torch.compiler import (
     keep_float_outputs_varying,
+    outside_dynamo,
     run_while_tracing,
     vary_local_floats,
     without_compiling,
@@ -140,7 +141,9 @@ class Program:
                 failure = error.__cause__
             if attempt.needs_trial and attempt.trial is None:
                 try:
-                    attempt = _Attempt(try_function(invocation.fn, invocation.args, invocation.kwargs))
+                    attempt = _Attempt(
+                        outside_dynamo()(try_function, invocation.fn, invocation.args, invocation.kwargs)
+                    )
                 except Exception as error:  # If it is fn's own, the other way raises it again.
                     raise backend.lack_of_memory(error) or CannotInline(str(error)) from error
             elif "requires_grad_()" in str(failure) and not self._makes_leaves:
