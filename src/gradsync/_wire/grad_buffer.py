@@ -6,7 +6,6 @@ See [Note: the gradient buffer] in `buffer_layout.py`.
 import functools
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from gradsync._torch.foreach import add_each
@@ -25,6 +24,14 @@ class GradBuffer:
         """For each row, the inputs that have had a gradient on this rank."""
         self._filled: dict[int, tuple[Tensor, list[Tensor]]] = {}
         """The memory and the slots of each bucket that has been written."""
+
+    @classmethod
+    def of(cls, layout: BufferLayout, flat: Tensor) -> "GradBuffer":
+        """The buffer whose rows a graph has written into `flat`. It has no slots, so it can only be sent."""
+        buffer = cls(layout)
+        buffer.flat = flat
+        buffer._filled = {number: (flat[bucket.span], []) for number, bucket in enumerate(layout.buckets)}
+        return buffer
 
     @functools.cached_property
     def flat(self) -> Tensor:
@@ -51,16 +58,6 @@ class GradBuffer:
             slots = dict(zip(inputs, self._filled[number][1], strict=True))
             leaves = [grad.to(self.layout.wire.device) for grad in grads.values()]
             add_each([slots[index] for index in grads], layout.encode(leaves), factor)
-
-    def fill(self, row: str, packed: Tensor, factor: Scalar) -> None:
-        """Make `factor * packed` a whole row, which has no slots then. `packed` is in the buffer's order."""
-        memory = torch.mul(packed, factor, out=self.flat[self.layout.row_spans[row][0]])
-        if isinstance(factor, Tensor):  # A batch that counts nothing adds nothing, even if it has a NaN.
-            memory.masked_fill_(factor == 0, 0)
-        elif not factor:
-            memory.zero_()
-        for number in self.layout.members[row]:
-            self._filled[number] = self.flat[self.layout.buckets[number].span], []
 
     def absorb(self, other: "GradBuffer", factor: Scalar = 1) -> None:
         """Move `factor * other` into this buffer, whose layout may differ but has all that `other` holds."""

@@ -38,7 +38,7 @@ class InputChecks:
     def check(self, args: Sequence[Any], applied: Iterable[Applied]) -> None:
         """Raise if the graph would not give the eager result. `applied` has the modules behind its trees."""
         leaves = list(map(args.__getitem__, self._leaves))
-        if any_has_hooks(leaves) or any(map(_has_hooks, applied)):
+        if (leaves and any_has_hooks(leaves)) or any(map(_has_hooks, applied)):
             raise UsageError(HOOK)
         earlier = reachable(args[place].grad_fn for place in self._others)
         if earlier and not set(map(id, leaves)).isdisjoint(map(id, leaves_among(earlier))):

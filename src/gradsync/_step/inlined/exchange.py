@@ -19,7 +19,8 @@ from gradsync._step.state.applied import Applied
 from gradsync._step.state.replicated import with_constants
 from gradsync._step.state.rules import Rules
 from gradsync._step.state.transfer import StateChange, StateTransfer
-from gradsync._torch.host_calls import call_on_host
+from gradsync._torch.foreach import copy_each
+from gradsync._torch.host_calls import call_on_host, update_on_host
 from gradsync._tree.scalars import Scalar, on_host, vector
 from gradsync._tree.signature import Signature
 from gradsync._tree.structure import flatten
@@ -36,11 +37,8 @@ class Run(Protocol):
 
 
 class Outgoing(NamedTuple):
-    """What the graph hands to the host."""
+    """What the graph hands to the host, beside the buffer."""
 
-    grads: Tensor
-    """The row of the buffer."""
-    factor: Scalar
     own: Sums
     scale: Scalar
     floats: dict[str, Scalar]
@@ -61,38 +59,42 @@ class StepExchange(NamedTuple):
     """The flags of the stopped tags."""
 
     def trace(
-        self, outgoing: Outgoing, written: Sequence[Tensor]
-    ) -> tuple[Tensor, Sequence[Tensor], dict[str, Tensor]]:
-        """Put the exchange into the graph. Returns the global row, values, and leaves of the state.
+        self, flat: Tensor, outgoing: Outgoing, written: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        """Put the exchange of the buffer `flat` into the graph. Returns the global values and state.
 
         `written` has the inputs that the graph writes. The call takes them too, so that the compiler moves no
         later write ahead of it, and an exchange that raises leaves the optimizer's state as it was.
         """
-        change, span = outgoing.change, self.plan.layout.row_spans[TOTAL][0]
-        combined = {} if change is None else change.combined()
-        like = [outgoing.grads, outgoing.grads.new_empty(len(self.plan.kinds), dtype=self.dtype)]
+        sent = {} if outgoing.change is None else outgoing.change.combined()
+        values = [flat.new_empty((), dtype=self.dtype) for _ in self.plan.kinds]
+        state = {label: torch.empty_like(x) for label, x in sent.items()}
         leaves, structure = flatten(outgoing)
         places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor)]
-        constants, labels = [None if isinstance(x, Tensor) else x for x in leaves], list(combined)
+        constants, labels = [None if isinstance(x, Tensor) else x for x in leaves], list(state)
+        results = 1 + len(values) + len(state)
 
         def on_host(run: Run, tensors: list[Tensor]) -> list[Tensor]:
             filled = constants.copy()
-            for place, x in zip(places, tensors, strict=False):
+            for place, x in zip(places, tensors[results:], strict=False):
                 filled[place] = x
-            buffer, values, state = self._run(run, structure.unflatten(filled))
-            return [buffer[span], torch.stack(list(values.values())), *map(state.__getitem__, labels)]
+            means, combined = self._run(run, tensors[0], structure.unflatten(filled))
+            copy_each(tensors[1:results], [*means.values(), *map(combined.__getitem__, labels)])
+            return []
 
-        tensors = [*(leaves[place] for place in places), *written]
-        grads, values, *state = call_on_host(on_host, tensors, [*like, *combined.values()], are_new=True)
-        return grads, values.unbind(), dict(zip(labels, state, strict=True))
+        update_on_host(
+            on_host, [flat, *values, *state.values()], [*(leaves[place] for place in places), *written]
+        )
+        return values, state
 
-    def _run(self, run: Run, outgoing: Outgoing) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+    def _run(self, run: Run, flat: Tensor, outgoing: Outgoing) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         plan, channel, replicated = self.plan, run.channel, outgoing.replicated
-        buffer = GradBuffer(plan.layout)
-        buffer.fill(TOTAL, outgoing.grads, on_host(outgoing.factor))
-        state = outgoing.change and StateTransfer(outgoing.change, channel)
+        buffer, state = (
+            GradBuffer.of(plan.layout, flat),
+            outgoing.change and StateTransfer(outgoing.change, channel),
+        )
         if state is not None:
-            state.write(buffer.flat[plan.layout.state_span], has_data=True)
+            state.write(flat[plan.layout.state_span], has_data=True)
         texts = {name: str(on_host(x)) for name, x in outgoing.floats.items()}
         held = with_constants(replicated.held, run.applied[self.number], self.params, self.rules)
         reduction = Reduction(
@@ -102,7 +104,7 @@ class StepExchange(NamedTuple):
         used = {TOTAL: range(len(self.params.inexact))}
         summed = reduction.finish([*plan.scalars.pack(own, rowless=1, used=used), *self.tags])
         values, _, senders = take_means(plan, buffer, summed, channel, on_host(outgoing.scale), self.dtype)
-        return buffer.flat, values, state.read(buffer.flat[plan.layout.state_span], senders) if state else {}
+        return values, state.read(flat[plan.layout.state_span], senders) if state else {}
 
 
 def trace_counts(plan: Plan, counts: Mapping[str, Scalar], like: Tensor) -> dict[str, Tensor]:
@@ -116,7 +118,7 @@ def trace_counts(plan: Plan, counts: Mapping[str, Scalar], like: Tensor) -> dict
         return [vector([totals[kind] for kind in kinds], dtype, device)]
 
     given: Any = [counts[kind] for kind in varying]
-    [totals] = call_on_host(on_host, given, [like.new_empty(len(kinds))], are_new=True)
+    [totals] = call_on_host(on_host, given, [like.new_empty(len(kinds))])
     return dict(zip(kinds, totals.unbind(), strict=True))
 
 

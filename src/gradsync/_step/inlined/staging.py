@@ -168,9 +168,7 @@ class Staging:
         """This rank's means are the result, unless it has counted nothing."""
         call, means = self._call, {}
         for index, grad in grads.items():
-            mean = widened(grad) / call.scale
-            if isinstance(factor, Tensor) or not factor:
-                mean = torch.where(self._on_device(factor, call.dtype) != 0, mean, 0)
+            mean = _unless_uncounted(widened(grad) / call.scale, factor)
             means[index] = conform(mean, call.params.input_specs[index])
         counts = call.as_scalars(accumulator.counts)
         values = mean_values(self._plan.kinds, accumulator.totals, counts, call.dtype, self._device)
@@ -184,14 +182,14 @@ class Staging:
         replicated = replicated_values(call, accumulator)
         floats = {name: x for name, x in replicated.constants.items() if id(x) in self._floats}
         constants = {name: x for name, x in replicated.constants.items() if name not in floats}
+        factor = factor / predivisor_of(layout.wire)
         parts = [
-            part
+            _unless_uncounted(part * factor, factor)
             for bucket in layout.buckets
             for part in bucket.layout.packed([grads[index] for index in bucket.inputs], layout.dtype)
         ]
+        flat = torch.cat([*parts, parts[0].new_empty(layout.size - layout.state_span.start)])
         outgoing = Outgoing(
-            torch.cat(parts),
-            factor / predivisor_of(layout.wire),
             Sums(accumulator.totals, accumulator.counts, 1),
             call.options.scale,
             dict(floats),
@@ -202,10 +200,10 @@ class Staging:
         tags = plan.scalars.pack_tags(stopped, stopped)
         exchange = StepExchange(self._number, plan, call.params, call.options.state_rules, call.dtype, tags)
         sent = set(map(id, call.inputs))
-        row, values, combined = exchange.trace(outgoing, [x for x in self._written if id(x) not in sent])
+        values, combined = exchange.trace(flat, outgoing, [x for x in self._written if id(x) not in sent])
         means = dict(grads)  # Those that a mask keeps off the wire are zeros.
         for bucket in layout.buckets:
-            means.update(zip(bucket.inputs, bucket.layout.unpacked(row[bucket.span]), strict=True))
+            means.update(zip(bucket.inputs, bucket.layout.unpacked(flat[bucket.span]), strict=True))
         state = change and call.replicated.receive(combined)
         return means, dict(zip(plan.kinds, values, strict=True)), state
 
@@ -243,3 +241,10 @@ class Staging:
         """A product, since a copy from the host would wait for the device."""
         tensor: Tensor = (torch.ones((), dtype=dtype, device=self._device) * scalar).to(dtype)
         return tensor
+
+
+def _unless_uncounted(grad: Tensor, factor: Scalar) -> Tensor:
+    """A batch that counts nothing adds nothing, even if it has a NaN."""
+    if isinstance(factor, Tensor):
+        return torch.where(factor != 0, grad, 0)
+    return grad if factor else torch.zeros_like(grad)
