@@ -27,7 +27,8 @@ def run_with_repairs(call: Callable[[], _T]) -> _T:
     """`call()`. If it raises, the next call finds torch and the modules as this one found them."""
     if _repairs.get() is not None:
         return call()
-    variables, repairs = contextvars.copy_context(), list[Callable[[], object]]([thread_state_restorer()])
+    variables = contextvars.copy_context()
+    repairs: Repairs = [thread_state_restorer()]
     try:
         _repairs.set(repairs)
         result = call()

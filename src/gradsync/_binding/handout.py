@@ -71,6 +71,11 @@ class Handout:
     def is_left_behind(self) -> bool:
         return not self._live
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether the latest gradient was taken outside the module's memory."""
+        return bool(self._copies)
+
     def share(self, module: nn.Module, names: Collection[str]) -> None:
         """A tree with `names` now has the module's values."""
         parameters, buffers = named_tensors(module)
@@ -112,9 +117,13 @@ class Handout:
 
     def note_gradient(self, leaves: Mapping[str, Tensor]) -> None:
         """A transform has differentiated these leaves of its arguments in place of the parameters."""
-        live = {name: leaves[name] for name in self._live if name in leaves}
-        found = zip(live.items(), addresses(list(live.values())), strict=True)
-        self._copies = {name: _copy_of(x, at) for (name, x), at in found if at != self._live[name] and at}
+        found = dict(zip(leaves, addresses(list(leaves.values())), strict=True))
+        elsewhere = (
+            ()
+            if found == self._live
+            else [n for n, at in self._live.items() if found.get(n) not in (None, 0, at)]
+        )
+        self._copies = {name: _copy_of(leaves[name], found[name]) for name in elsewhere}
         self._was_shared |= not self._copies
 
     def check_following(self, parameters: Mapping[str, Tensor]) -> None:
@@ -222,8 +231,10 @@ def leave_behind(old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
     """Tell the modules that a functional optimizer has returned the leaves `new` for the leaves `old`."""
     current = [handout for handout in list(handouts.values()) if not handout.is_left_behind]
     if current or _stepped:
-        before = addresses(old)
-        moves = {at: to for at, to in zip(before, addresses(new), strict=True) if at}
+        before, after = addresses(old), addresses(new)
+        if before == after and not any(handout.has_copies for handout in current):
+            return
+        moves = {at: to for at, to in zip(before, after, strict=True) if at}
         if len(current) > 1 or _stepped:
             _check_stepped_once(
                 [(at, x) for at, x in zip(before, old, strict=True) if moves.get(at, at) != at], current
