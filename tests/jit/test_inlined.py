@@ -429,6 +429,20 @@ def test_a_parameter_inside_an_object_in_the_aux_is_detached(graphs):
     assert not step(nn.Linear(1, 1))[1].bias.requires_grad
 
 
+def test_inductor_passes_on_the_error_of_an_operator_in_python():
+    @torch.library.custom_op("tests::checked", mutates_args=())
+    def checked(xs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if xs[0].isnan():
+            raise ValueError("not a number")
+        return [xs[0].clone()]
+
+    checked.register_fake(lambda xs: [torch.empty_like(xs[0])])
+    step = gs.jit(lambda w: checked([gs.grad(torch.sin)(w)]))
+    assert step(torch.zeros(())) == [1]
+    with pytest.raises(ValueError, match="not a number"):
+        step(torch.tensor(torch.nan))
+
+
 def test_inductor_gives_each_gradient_its_own_memory():
     grads = gs.grad(lambda p: (p[0] + p[1]).sin().sum() + p[2].sum(), compile=True)(
         [randn(3) for _ in "abcde"]
@@ -486,7 +500,7 @@ def test_the_python_of_a_steady_call_does_not_grow_with_the_model(ranks, size):
             state = SGD.init(model)
 
             def note(frame, event, _, calls=calls):
-                if event == "call" and "gradsync" in frame.f_globals["__name__"]:
+                if event == "call" and "gradsync" in frame.f_globals.get("__name__", ""):
                     calls.append(frame.f_globals["__name__"])
 
             with without_inductor():

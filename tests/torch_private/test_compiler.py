@@ -15,6 +15,7 @@ from gradsync._torch.compiler import (
     compiler_settings,
     graph_breaks,
     has_zero_second_derivative,
+    is_compiling,
     is_turned_off,
     is_under_func,
     mark_static_address,
@@ -161,3 +162,11 @@ def test_storage_ids_are_equal_for_views_alone():
     x, y = torch.zeros(2), torch.zeros(2)
     whole, view, other = storage_ids([x, x[1:], y])
     assert whole == view != other
+
+
+def test_is_compiling_holds_in_a_backend_too():
+    seen = []
+    compiled = torch.compile(
+        lambda x: x + is_compiling(), backend=lambda g, _: seen.append(is_compiling()) or g
+    )
+    assert (compiled(torch.zeros(())), seen, is_compiling()) == (1, [True], False)

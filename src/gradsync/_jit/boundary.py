@@ -13,7 +13,13 @@ import gradsync
 from gradsync._autodiff.tracing import tracing
 from gradsync._jit import donation
 from gradsync._optim import in_graph
-from gradsync._torch.compiler import never_compile, never_inline, outside_dynamo, vary_local_floats
+from gradsync._torch.compiler import (
+    is_compiling,
+    never_compile,
+    never_inline,
+    outside_dynamo,
+    vary_local_floats,
+)
 
 _TRACED = {"gs.Mean", "gs.LossScale", "gs.World", "gs.jit", "gs.Jitted"}
 _NODES = {"gs.all_finite", "gs.clip_by_global_norm", "gs.global_norm", "gs.Optimizer.step"}
@@ -39,7 +45,7 @@ def _ends_graph(can_be_inlined: bool) -> bool:
     """Dynamo asks this at each marked call. Where it has no graph yet, no backend will see its floats."""
     if tracing.is_inlining:
         return tracing.is_between_transforms() and not can_be_inlined
-    if ends := tracing.is_between_transforms() and torch.compiler.is_compiling():
+    if ends := tracing.is_between_transforms() and is_compiling():
         vary_local_floats()
     return ends
 

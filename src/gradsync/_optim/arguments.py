@@ -12,6 +12,7 @@ from torch.optim import Optimizer, SparseAdam
 from gradsync._errors import UsageError, did_you_mean, listing
 from gradsync._optim.recipe import build
 from gradsync._optim.torch_state import is_builtin
+from gradsync._torch.compiler import is_compiling
 from gradsync._torch.func import func_level
 
 
@@ -61,7 +62,7 @@ def _unread(value: Any) -> Any:
     if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
         return tuple(map(_unread, value))
     if isinstance(value, Tensor) and value.numel() == 1:
-        is_plain = type(value) is Tensor and not (func_level() or torch.compiler.is_compiling())
+        is_plain = type(value) is Tensor and not (func_level() or is_compiling())
         return float(value.detach()) if is_plain and value.is_cpu else 0.5
     return value
 

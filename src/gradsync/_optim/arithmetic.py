@@ -26,6 +26,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._optim.precise import is_current
 from gradsync._optim.recipe import Leaf, Recipe, is_on
 from gradsync._optim.torch_state import checked_state
+from gradsync._torch.compiler import is_compiling
 from gradsync._tree.state_keys import MASTER
 
 _State: TypeAlias = dict[str, Tensor]
@@ -147,7 +148,7 @@ def _one_minus_power(beta: Tensor | float, count: Tensor) -> Tensor:
 
 def _once(scalar: Tensor) -> Tensor:
     """Have the compiler store a costly scalar. It would compute it again for every element of a leaf."""
-    is_compiled = tracing.is_between_transforms() and torch.compiler.is_compiling()
+    is_compiled = tracing.is_between_transforms() and is_compiling()
     return scalar.as_strided(scalar.shape, scalar.stride()) if is_compiled else scalar
 
 

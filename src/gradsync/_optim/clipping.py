@@ -14,6 +14,7 @@ from gradsync._collectives.shards import sum_over_shards
 from gradsync._errors import UsageError
 from gradsync._optim import in_graph
 from gradsync._step.inlined.program import CannotInline
+from gradsync._torch.compiler import is_compiling
 from gradsync._torch.dtensor import shards_of
 from gradsync._torch.func import func_level
 from gradsync._torch.optim import multiply_each, norm_each
@@ -190,7 +191,7 @@ def _kind_of(leaf: Any) -> tuple[object, ...]:
 
 
 def _is_tracked(tensors: Sequence[Tensor]) -> bool:
-    if tracing.is_jitting and torch.compiler.is_compiling():  # The compiler fuses no kernel for lists.
+    if tracing.is_jitting and is_compiling():  # The compiler fuses no kernel for lists.
         return True
     return func_level() > 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 

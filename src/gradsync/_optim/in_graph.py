@@ -18,7 +18,7 @@ from gradsync._autodiff.tracing import tracing
 from gradsync._errors import UsageError
 from gradsync._step.compiled.handouts import Stepped
 from gradsync._step.inlined.program import CannotInline, Invocation, program_of
-from gradsync._torch.compiler import number_as_tensor, outside_dynamo, uses_cuda_graphs
+from gradsync._torch.compiler import is_compiling, number_as_tensor, outside_dynamo, uses_cuda_graphs
 from gradsync._tree.structure import Tree, flatten, map_tensors
 from gradsync._tree.traced import MODULE, is_known, plain, refilled, tensors_in, thawed
 
@@ -35,7 +35,7 @@ def is_in_graph() -> bool:
 
 def is_left_out() -> bool:
     """Whether the caller runs under `gs.jit`, but untraced, as a loop does that has a split in it."""
-    is_outside = tracing.is_jitting and not (tracing.is_trial or torch.compiler.is_compiling())
+    is_outside = tracing.is_jitting and not (tracing.is_trial or is_compiling())
     return is_outside and tracing.is_between_transforms() and not is_nested()
 
 

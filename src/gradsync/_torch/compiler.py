@@ -46,10 +46,13 @@ def compile_graph(
     nor fusion changes a bit, so ranks whose graphs are cut differently still agree.
 
     On a CPU, calling the kernels from C++ saves a tenth of a small step. That wrapper refuses some graphs,
-    and may crash in one that `calls_python`.
+    and may crash where it calls an operator through Python, so it is not tried if the graph `calls_python`.
     """
+    from unittest import mock
+
     from torch._dynamo.exc import RestartAnalysis
     from torch._functorch import config
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.compile_fx import compile_fx  # Importing the compiler takes seconds.
 
     # AOTAutograd's cache forgets that an operator has made a constant of a float, and so would freeze it.
@@ -66,7 +69,8 @@ def compile_graph(
         and all(x.is_cpu for x in inputs if isinstance(x, Tensor))
     ):
         try:
-            return build(graph, inputs, config_patches=options | {"cpp_wrapper": True})
+            with mock.patch.object(CppWrapperCpu, "load_custom_op_wrapper", side_effect=NotImplementedError):
+                return build(graph, inputs, config_patches=options | {"cpp_wrapper": True})
         except RestartAnalysis:
             raise
         except Exception:
@@ -102,6 +106,11 @@ def compiler_settings(versions: int, static_ints: bool) -> contextlib.AbstractCo
     wanted["skip_nnmodule_hook_guards"] = False
     known = {name: value for name, value in wanted.items() if hasattr(config, name)}
     return cast(contextlib.AbstractContextManager[Any], config.patch(known))
+
+
+def is_compiling() -> bool:
+    """Whether dynamo or a backend is at work. In torch 2.11 the public function is false for a backend."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
 
 
 def is_turned_off() -> bool:

@@ -40,7 +40,8 @@ def mapped(change: Callable[[Any], Any], tree: Tree) -> Tree:
     """`tree` with `change` applied to all that is not a dict, a list or a tuple."""
     kind: Any = type(tree)
     if kind in (dict, OrderedDict):
-        return kind({key: mapped(change, x) for key, x in tree.items()})
+        items = {key: mapped(change, x) for key, x in tree.items()}
+        return items if kind is dict else OrderedDict(items)
     if kind in (list, tuple):
         return kind([mapped(change, x) for x in tree])
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
@@ -88,12 +89,11 @@ def refilled(tree: Tree, tensors: Iterator[Tensor], with_numbers: bool = False) 
     if isinstance(tree, Tensor) or (with_numbers and isinstance(tree, (int, float))):
         return next(tensors)
     if kind in (dict, OrderedDict):
-        return kind(
-            {
-                key: next(tensors) if type(x) is Tensor else refilled(x, tensors, with_numbers)
-                for key, x in tree.items()
-            }
-        )
+        items = {
+            key: next(tensors) if type(x) is Tensor else refilled(x, tensors, with_numbers)
+            for key, x in tree.items()
+        }
+        return items if kind is dict else OrderedDict(items)
     if kind in (list, tuple):
         return kind([refilled(x, tensors, with_numbers) for x in tree])
     if isinstance(tree, tuple):

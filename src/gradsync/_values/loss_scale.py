@@ -116,7 +116,8 @@ def _flatten(scale: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 
 def _unflatten(settings: Any, leaves: Any) -> LossScale:
     scale = object.__new__(LossScale)
-    vars(scale).update(zip(_LEAVES + _SETTINGS, (*leaves, *settings), strict=True))
+    for name, value in zip(_LEAVES + _SETTINGS, (*leaves, *settings), strict=True):
+        object.__setattr__(scale, name, value)
     return scale
 
 

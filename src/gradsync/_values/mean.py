@@ -73,7 +73,8 @@ class Mean:
         if tree is None or isinstance(tree, (int, float)):
             return tree
         if type(tree) in (dict, OrderedDict):  # The usual containers are written out, for dynamo.
-            return type(tree)({key: self._snapshot(item) for key, item in tree.items()})
+            items = {key: self._snapshot(item) for key, item in tree.items()}
+            return items if type(tree) is dict else OrderedDict(items)
         if type(tree) in (list, tuple):
             return type(tree)([self._snapshot(item) for item in tree])
         if isinstance(tree, tuple) and hasattr(tree, "_fields"):
