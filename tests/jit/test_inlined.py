@@ -191,6 +191,7 @@ def test_options_and_the_constants_of_apply_are_compared_between_ranks(ranks):
     ranks(2, work)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Inductor drops casts between fused operators")
 def test_inductor_keeps_replicas_equal_when_the_ranks_compile_differently(ranks):
     """One rank has an idle parameter, which splits its loop. Then an exchange raises."""
     model, x = nn.ModuleList([nn.Linear(37, 5), nn.Linear(37, 5).bfloat16()]), torch.randn(6, 37)
@@ -318,7 +319,18 @@ def test_modules_that_are_tied_or_hidden_are_not_inlined(graphs):
     assert not is_one_graph(hidden)
 
 
-def test_parameters_of_another_shape_and_a_nested_apply(graphs):
+def test_a_transform_that_is_rebuilt_with_other_numbers_keeps_its_graph(graphs):
+    def losses(w, x):
+        return {"fit": fit(w, x), "size": w.square().sum()}
+
+    w, x = randn(3), randn(4, 3)
+    for weight in (1.0, 0.3, -2, 4):
+        grad = gs.grad(losses, weights={"size": weight}, loss_scale=2**weight, compile=True)(w, x)
+        assert_exact(grad, torch.func.grad(fit)(w, x) + 2 * weight * w)
+    assert len(graphs) == 1
+
+
+def test_parameters_of_another_shape(graphs):
     step = gs.jit(lambda w, x: gs.grad(fit)(w, x))
     for width in (2, 3, 4):
         w, x = randn(width), randn(5, width)

@@ -61,6 +61,7 @@ def test_a_step_on_ranks_equals_torch_and_keeps_its_guards(ranks):
     assert_exact(results[0], model.state_dict())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="dynamo makes a constant of a quotient of floats")
 def test_rates_weights_and_loss_scales_compile_nothing_new(graphs):
     opt = gs.optimizer(torch.optim.Adam, groups=[({"w": False, "b": True}, {"weight_decay": 0.5})])
 

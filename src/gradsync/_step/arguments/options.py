@@ -48,6 +48,8 @@ class Options:
     per_loss: bool = False
     """Whether each loss's gradient is a row of its own, as in a Jacobian."""
     scale: Scalar = field(init=False)
+    has_scale: bool = field(init=False)
+    """Dynamo can read this without making a constant of the scale."""
     state_rules: Rules = field(init=False)
     local_globs: tuple[str, ...] = field(init=False)
 
@@ -60,6 +62,7 @@ class Options:
         if not isinstance(scale, torch.Tensor) and not 0 < scale < math.inf:
             raise UsageError(f"loss_scale is {scale}. Give a positive number or a gs.LossScale.")
         object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "has_scale", given is not None)
         object.__setattr__(self, "state_rules", checked_rules(self.reduce_state))
         object.__setattr__(self, "local_globs", checked_globs(self.local))
 

@@ -106,7 +106,7 @@ def _settings(config: StepConfig) -> Tree:
     return plain(
         {
             "obstacle": obstacle_in(options),
-            "scale": 1.0 if options.loss_scale is None else options.scale,
+            "scale": options.scale if options.has_scale else 1.0,
             "loss_options": (by_loss.as_given_weights(), by_loss.masks, stop),
             "guarded": (options.call, options.argnums, flags, str(options.wire_dtype), options.state_rules),
         }
