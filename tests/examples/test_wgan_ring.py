@@ -15,7 +15,7 @@ def test_two_ranks_cover_all_eight_modes(monkeypatch):
     assert min(shares) > 5
 
 
-def test_each_player_compiles_its_gradient_and_its_update_once(monkeypatch, graphs):
+def test_both_players_are_one_graph_that_is_compiled_once(monkeypatch, graphs):
     monkeypatch.setattr(wgan_ring, "STEPS", 3)
     wgan_ring.train(gs.init(device="cpu"), seed=0)
-    assert len(graphs) == 4
+    assert len(graphs) == 1

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 import warnings
 
 import pytest
@@ -512,7 +513,9 @@ def test_the_python_of_a_steady_call_does_not_grow_with_the_model(ranks, size):
             state = SGD.init(model)
 
             def note(frame, event, _, calls=calls):
-                if event == "call" and "gradsync" in frame.f_globals.get("__name__", ""):
+                # How long a rank waits for its peer is up to chance.
+                is_waiting = any(f.f_code.co_name == "_wait" for f, _ in traceback.walk_stack(frame))
+                if event == "call" and "gradsync" in frame.f_globals.get("__name__", "") and not is_waiting:
                     calls.append(frame.f_globals["__name__"])
 
             with without_inductor():

@@ -81,3 +81,16 @@ def test_a_compiled_step_that_asks_for_parameters_finds_them():
     params, apply = gs.functional(model)
     step = gs.grad(lambda p: apply.call(p, lambda m: m.shifted(X)).sum(), compile=True)
     assert_exact(step(params)["shift"], (X + 1).cos().sum(0))
+
+
+def test_a_compiled_apply_takes_computed_tensors_for_parameters_too(graphs):
+    model = Branching(None).double()
+    del model.rnn
+    params, apply = gs.functional(model)
+
+    def shifted(p):
+        return apply.call({"shift": 2 * p["shift"]}, lambda m: m.shifted(X)).sum()
+
+    step = gs.jit(lambda p: (shifted(p), gs.grad(shifted)(p)["shift"]))
+    assert_exact(step(params), ((X + 2).sin().sum(), 2 * (X + 2).cos().sum(0)))
+    assert step.explain().eager == {}

@@ -60,5 +60,5 @@ def test_every_method_learns_on_burgers_equation(monkeypatch, capsys, graphs):
         lines = table(burgers_pinn, 20, monkeypatch, capsys)
     assert [line[0] for line in lines] == ["sum", "ConFIG", "M-ConFIG"]
     untrained, _ = burgers_pinn.train("sum", steps=1, seed=0)
-    assert len(graphs) == 2
+    assert len(graphs) == 1
     assert all(float(line[1]) < untrained for line in lines)

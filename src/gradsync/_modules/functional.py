@@ -20,7 +20,7 @@ from gradsync._modules.checks import check_leaves, check_names, check_trainable,
 from gradsync._modules.distribute import replicate_frozen
 from gradsync._torch.autograd import bypassing_modes
 from gradsync._torch.clones import clone_each
-from gradsync._torch.modules import posing_as_parameters
+from gradsync._torch.modules import flagged_aliases, posing_as_parameters
 
 _T = TypeVar("_T")
 Tensors: TypeAlias = dict[str, Tensor]
@@ -179,6 +179,12 @@ class _Caller:
         if binding is None:
             raise UsageError("A copy of `apply` must run eagerly once before it is compiled.")
         tracing.applied.append(self._identity)
+        loose = [name for name, x in params.items() if type(x) is Tensor]
+        if loose:
+            params = {
+                **params,
+                **dict(zip(loose, flagged_aliases([params[name] for name in loose]), strict=True)),
+            }
         tables = [(slot, slot.table(buffers)) for slot in binding.buffers]
         swaps = [(slot, slot.table(params)) for slot in binding.parameters] + tables
         before, derived = [slot.module.__dict__[slot.kind] for slot, _ in swaps], binding.derived()

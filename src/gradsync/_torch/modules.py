@@ -64,6 +64,11 @@ def flag_as_parameter(x: Tensor) -> Tensor:
     return x
 
 
+def flagged_aliases(tensors: list[Tensor]) -> list[Tensor]:
+    """`posing_as_parameters` as a node of a graph. Dynamo reads a tensor's class only where it is made."""
+    return [flag_as_parameter(x.view_as(x)) for x in tensors]
+
+
 def only_records_statistics(module: nn.Module) -> bool:
     """Whether `module` is one of torch's norms, whose output never depends on what they write."""
     return isinstance(module, nn.modules.batchnorm._NormBase)

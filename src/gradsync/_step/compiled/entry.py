@@ -10,6 +10,7 @@ from gradsync._autodiff.recompute import regions
 from gradsync._collectives import in_graph
 from gradsync._collectives.averaging import divisor
 from gradsync._step.compiled import backend, nested
+from gradsync._torch.modules import flagged_aliases
 from gradsync._tree.structure import Tree
 from gradsync._tree.traced import mapped
 from gradsync._values.mean import Mean, as_given
@@ -41,7 +42,7 @@ def mark_losses(constants: list[Tensor], means: list[Tensor | None], counts: lis
     return constants[0].sum()
 
 
-NODES: list[Any] = [mark_losses, tags.tag_in_graph, regions.begin_region, regions.end_region]
+NODES: list[Any] = [mark_losses, tags.tag_in_graph, regions.begin_region, regions.end_region, flagged_aliases]
 NODES += [*inner.NODES, *in_graph.NODES, *nested.NODES]
 """The calls in a loss that dynamo keeps as nodes."""
 
