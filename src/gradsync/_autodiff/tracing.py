@@ -24,6 +24,7 @@ class _Tracing(threading.local):
     def __init__(self) -> None:
         self.in_loss = False
         self.in_whole_function = False
+        """Read these two through `is_active` and `is_inlining`, which dynamo does not guard."""
         self.is_trial = False
         """An eager run is standing in for the compiled one."""
         self.applied: list[Any] = []

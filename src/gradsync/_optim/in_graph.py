@@ -34,7 +34,7 @@ def is_in_graph() -> bool:
 
 
 def is_left_out() -> bool:
-    """Whether the caller runs under `gs.jit`, but untraced, as a loop does that has a split in it."""
+    """Whether the caller runs under `gs.jit`, but untraced, as in a loop with a graph break."""
     is_outside = tracing.is_jitting and not (tracing.is_trial or is_compiling())
     return is_outside and tracing.is_between_transforms() and not is_nested()
 
@@ -42,7 +42,7 @@ def is_left_out() -> bool:
 def run_alone(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function` as a graph of its own, or raise `CannotInline`.
 
-    Its eager bits may differ from the compiled ones, which another rank gets whose step is not split.
+    A rank whose step is one graph gets the compiled bits, and the eager ones could differ from those.
     """
     program = program_of((name, tracing.report), find_steps)
     try:

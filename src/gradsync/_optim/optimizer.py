@@ -150,9 +150,8 @@ class Optimizer:
             return in_graph.step(self._as_values() | settings, params, grads, opt_state, donate)
         if tracing.is_active or is_differentiated():
             return pure_step(self, params, grads, opt_state, lr_scale=lr_scale, hyper=hyper, skip=skip)
-        if (
-            tracing.is_trial and not is_nested()
-        ):  # The graph has the step, and nothing is shown by its values.
+        # A trial needs only the structure of the result, so it skips the update rather than undo it.
+        if tracing.is_trial and not is_nested():
             return params, opt_state
         if in_graph.is_left_out():
             with contextlib.suppress(CannotInline):

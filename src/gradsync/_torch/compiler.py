@@ -42,8 +42,10 @@ def compile_graph(
     is_deterministic: bool,
     calls_python: bool,
 ) -> Callable[..., Sequence[Any]]:
-    """What `torch.compile` does with a graph from dynamo. If it `is_deterministic`, neither tuning
-    nor fusion changes a bit, so ranks whose graphs are cut differently still agree.
+    """What `torch.compile` does with a graph from dynamo.
+
+    If it `is_deterministic`, neither tuning nor fusion changes a bit, so ranks whose graphs are cut
+    differently still agree.
 
     On a CPU, calling the kernels from C++ saves a tenth of a small step. That wrapper refuses some graphs,
     and may crash where it calls an operator through Python, so it is not tried if the graph `calls_python`.
@@ -174,7 +176,7 @@ def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def storage_ids(tensors: Iterable[Tensor]) -> Iterator[int]:
-    """`id(x.untyped_storage())` in effect, in a third of the time."""
+    """A number for each tensor's storage, which tensors share just when they share that storage."""
     return map(cast(Any, torch._C)._storage_id, tensors)
 
 

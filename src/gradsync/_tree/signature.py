@@ -40,6 +40,10 @@ class Signature:
         return [self.specs[index] for index in self.inexact]
 
     @functools.cached_property
+    def input_paths(self) -> list[str]:
+        return [self.paths[index] for index in self.inexact]
+
+    @functools.cached_property
     def input_positions(self) -> list[int]:
         """The position of each leaf among the inputs; -1 for one that is not an input."""
         positions = {index: position for position, index in enumerate(self.inexact)}

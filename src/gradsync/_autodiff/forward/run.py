@@ -172,7 +172,7 @@ class ForwardRun:
         if self._stood_for and graph.nodes:
             ours = {id(scope.state(CollectiveChain).anchor), *map(id, self.inputs), *map(id, self._primals)}
             if outsiders := [leaf for leaf in graph.leaves() if id(leaf) not in ours]:
-                paths = [task.params.paths[index] for index in task.params.inexact]
+                paths = task.params.input_paths
                 stand_ins = {paths[index]: self.inputs[index] for index in self._stood_for}
                 check_direct_use(outsiders, calls, stand_ins, losses, task.handed_out())
         if accumulates:

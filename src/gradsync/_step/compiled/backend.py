@@ -37,7 +37,7 @@ def settings(static_ints: bool = False) -> contextlib.AbstractContextManager[Any
 
 
 def check_traced() -> None:
-    """Such a function starts with this. Its nodes mean nothing if dynamo lets it run as it is."""
+    """Raise unless dynamo is tracing the caller, whose marker nodes give wrong results if run eagerly."""
     if not torch.compiler.is_dynamo_compiling():
         raise UsageError(
             "Dynamo declined to trace it, as it does past its limit of graphs, or under `set_stance`."

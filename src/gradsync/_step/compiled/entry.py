@@ -61,6 +61,7 @@ def _losses(losses: Tree, count: Any) -> list[tuple[Tensor | None, Any]]:
 
 
 def made_in_graph(leaf: Any) -> Any:
+    """An alias that the graph makes, on which dynamo allows `requires_grad_()`."""
     return leaf.detach() if isinstance(leaf, Tensor) and not leaf.requires_grad else leaf
 
 

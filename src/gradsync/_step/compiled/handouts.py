@@ -18,7 +18,7 @@ class Stepped(NamedTuple):
 
 
 class HandoutUpdates:
-    """The eager calls' own notices, around a run of the graph.
+    """Does the bookkeeping of eager transforms and `opt.step`s, before and after a run of the graph.
 
     `differentiated` has the inputs of each transform. One that the graph makes and then steps never exists on
     the host, so a small tensor stands in for it.

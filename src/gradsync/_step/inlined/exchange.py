@@ -89,10 +89,8 @@ class StepExchange(NamedTuple):
 
     def _run(self, run: Run, flat: Tensor, outgoing: Outgoing) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         plan, channel, replicated = self.plan, run.channel, outgoing.replicated
-        buffer, state = (
-            GradBuffer.of(plan.layout, flat),
-            outgoing.change and StateTransfer(outgoing.change, channel),
-        )
+        buffer = GradBuffer.of(plan.layout, flat)
+        state = outgoing.change and StateTransfer(outgoing.change, channel)
         if state is not None:
             state.write(flat[plan.layout.state_span], has_data=True)
         texts = {name: str(on_host(x)) for name, x in outgoing.floats.items()}

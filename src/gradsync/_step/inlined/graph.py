@@ -43,7 +43,7 @@ class InlinedGraph:
         """For each transform, the nodes that it differentiates."""
         for node, tried in zip(begins, transforms, strict=True):
             found, params = leaves_by_path(node.args[1]), tried.call.params
-            self.inputs.append([found[params.paths[index]] for index in params.inexact])
+            self.inputs.append([found[path] for path in params.input_paths])
         self.identities: list[fx.Node] = [x for node in ends for x in node.args[4]]
         """The inputs that tell which modules `apply` runs."""
         self.has_state = [tried.call.options.has_state for tried in transforms]

@@ -69,7 +69,7 @@ class _Outline:
             params = self._trial.call.params
             if self._params.keys() != {params.paths[index] for index in params.specs}:
                 raise UsageError("Its modules share a parameter.")
-            absent = {params.paths[params.inexact[index]] for index in self._trial.absent}
+            absent = {params.input_paths[index] for index in self._trial.absent}
         values = [inputs[0].new_empty((), dtype=dtype) for _ in leaves_by_path(without_counts(losses))]
         grads = [
             torch.empty_like(x) if is_inexact(x) and path not in absent else None

@@ -76,11 +76,11 @@ class Staging:
     def begin(self, params: Tree, state: Tree, modules: list[Any], settings: dict[str, Any]) -> list[Tensor]:
         tried, given = self._trial.call, tensors_for_fn(params, state)
         self._params = {path: x for path, x in leaves_by_path(params).items() if isinstance(x, Tensor)}
-        inputs = [self._params[tried.params.paths[index]] for index in tried.params.inexact]
+        inputs = [self._params[path] for path in tried.params.input_paths]
         stand_ins = iter(given)
-        owned = {tried.params.paths[tried.params.inexact[index]] for index in tried.owned}
+        owned = {tried.params.input_paths[index] for index in tried.owned}
         tracked = {path: x if path in owned else next(stand_ins) for path, x in self._params.items()}
-        self._leaves = [tracked[tried.params.paths[index]] for index in tried.params.inexact]
+        self._leaves = [tracked[path] for path in tried.params.input_paths]
 
         self._floats: dict[int, Tensor] = {}
         weights, masks, stop = settings["loss_options"]
@@ -116,7 +116,7 @@ class Staging:
                     torch.empty_like(old).copy_(new)
                     for old, new in zip(old_state, tensors_in(new_state, state), strict=True)
                 ]
-        by_path = {call.params.paths[call.params.inexact[index]]: grad for index, grad in grads.items()}
+        by_path = {call.params.input_paths[index]: grad for index, grad in grads.items()}
         names = [path or LONE for path in leaves_by_path(without_counts(losses))]
         return [*(values[name].clone() for name in names), *owned_state, *map(by_path.get, self._params)]
 
@@ -238,7 +238,7 @@ class Staging:
         return count
 
     def _on_device(self, scalar: Any, dtype: torch.dtype) -> Tensor:
-        """A product, since a copy from the host would wait for the device."""
+        """`scalar` as a tensor on the device. It multiplies, since a copy from the host would wait."""
         tensor: Tensor = (torch.ones((), dtype=dtype, device=self._device) * scalar).to(dtype)
         return tensor
 

@@ -79,7 +79,7 @@ def begin(number: int, *arguments: Tree) -> list[Tensor]:
 
 
 def end(number: int, losses: Tree, state: Tree, modules: Tree, applied: list[Tensor]) -> list[Tensor | None]:
-    """`applied` only makes inputs of the graph. See `program.py`."""
+    """`applied` is passed only so that each `apply`'s identity becomes an input of the graph."""
     return stages.get()[number].end(*thawed((losses, state, modules)))
 
 

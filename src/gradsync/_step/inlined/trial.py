@@ -79,9 +79,8 @@ def try_transform(config: StepConfig, args: tuple[Any, ...], kwargs: dict[str, A
         raise UsageError(
             "One of its modules is distributed, or is in something other than a dict, list or tuple."
         )
-    hidden: list[Tensor] = []
-    mapped(lambda x: isinstance(x, Tensor) or map_deep(hidden.append, x), accumulator.aux)
-    if set(storage_ids(hidden)).intersection(storage_ids(call.modules.parameters if hidden else ())):
+    hidden = _tensors_in_objects(accumulator.aux)
+    if hidden and set(storage_ids(hidden)).intersection(storage_ids(call.modules.parameters)):
         raise UsageError("Its aux has a module's parameter in an object, where a graph cannot detach it.")
     absent = frozenset(call.optional).difference(result.rows.get(TOTAL, ()))
     places = tuple(found[passed.module] for passed in call.modules.passed)
@@ -96,6 +95,17 @@ def obstacle_among(args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     if Microbatches in map(type, [*args, *kwargs.values()]):
         return "It takes gs.Microbatches."
     return None
+
+
+def _tensors_in_objects(tree: Tree) -> list[Tensor]:
+    """The tensors that `mapped` does not reach, such as those in a dataclass."""
+    leaves: list[Any] = []
+    mapped(leaves.append, tree)
+    found: list[Tensor] = []
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            map_deep(found.append, leaf)
+    return found
 
 
 def _modules_in(tree: Any, keys: Keys) -> Iterator[tuple[nn.Module, Keys]]:

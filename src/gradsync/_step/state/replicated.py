@@ -110,7 +110,7 @@ class Replicated:
         """Write the combined buffers into their modules, and return the state, which owns its memory."""
         # A graph outside the call may have saved a buffer, which its own forward passes change as well. The
         # compiler, though, cannot follow a write through `.data`.
-        buffers = [x.detach() if tracing.in_loss else x.data for x in self._combined_buffers.values()]
+        buffers = [x.detach() if tracing.is_active else x.data for x in self._combined_buffers.values()]
         copy_each(buffers, [combined[label] for label in self._combined_buffers])
         if not self._has_state:
             return None
@@ -130,7 +130,7 @@ class Replicated:
             *self._writes.values(),
             *map(id, self._watched[: len(held)]),
         ]:
-            named = held | {params.paths[i]: x for i, x in zip(params.inexact, inputs, strict=True)}
+            named = held | dict(zip(params.input_paths, inputs, strict=True))
             counts = zip(named.items(), write_counts(list(named.values())), strict=True)
             written = {label: x for (label, x), count in counts if self._writes.get(id(x)) != count}
         if self._old_buffers:
@@ -168,7 +168,7 @@ def with_constants(
     held, seen = dict(held), set(map(id, held.values()))
     for run in applied:
         name, position = next(iter(run.positions.items()), ("", None))
-        prefix = "" if position is None else params.paths[params.inexact[position]].removesuffix(name)
+        prefix = "" if position is None else params.input_paths[position].removesuffix(name)
         for name, x in run.constant_tensors().items():
             if id(x) not in seen and not is_local(rules, (prefix + name, name)):
                 seen.add(id(x))
